@@ -1,0 +1,32 @@
+//! Real servers on free loopback ports, and a proxy that breaks the link to them.
+//!
+//! Everything but [`eventually`] blocks and needs no runtime, so it works in any kind of test.
+//! A server that is missing or will not start is a panic: tests fail, they never skip.
+
+mod port;
+mod proxy;
+mod redis;
+mod server;
+
+use std::time::Duration;
+
+pub use crate::{proxy::Proxy, redis::Redis, server::Server};
+
+/// Long enough that only a real failure reaches it, even on a loaded machine.
+const PATIENCE: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Polls `condition` until it holds.
+///
+/// # Panics
+/// After 30 seconds on tokio's clock, with `what` in the message.
+pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let poll = async {
+        while !condition().await {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    };
+    if tokio::time::timeout(PATIENCE, poll).await.is_err() {
+        panic!("still not true after {PATIENCE:?}: {what}");
+    }
+}

@@ -1,0 +1,80 @@
+//! A standalone `redis-server`.
+
+use std::{env, ops::Deref, process::Command};
+
+use redis::{Client, Connection, FromRedisValue, InfoDict, RedisResult};
+
+use crate::{PATIENCE, Server};
+
+/// A real Redis without persistence. `FLOODWALL_REDIS_SERVER` names another binary to run, such
+/// as Valkey's. It derefs to [`Server`] for `port`, `kill`, `restart`, `freeze` and `thaw`.
+pub struct Redis(Server);
+
+impl Redis {
+    pub fn start() -> Self {
+        Self::start_with(&[])
+    }
+
+    /// Starts with more arguments, such as `["--maxmemory", "2mb"]`.
+    pub fn start_with(arguments: &[&str]) -> Self {
+        let program = env::var_os("FLOODWALL_REDIS_SERVER").unwrap_or("redis-server".into());
+        let arguments: Vec<String> = arguments.iter().map(ToString::to_string).collect();
+        Self(Server::start("Ready to accept connections", move |port, dir| {
+            let mut command = Command::new(&program);
+            command.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""]);
+            command.arg("--dir").arg(dir).args(&arguments);
+            command
+        }))
+    }
+
+    pub fn url(&self) -> String {
+        url(self.port())
+    }
+
+    /// A new blocking connection.
+    pub fn connection(&self) -> Connection {
+        self.try_connection().expect("connect to Redis")
+    }
+
+    /// Runs one command on a new connection, and panics if it fails.
+    #[track_caller]
+    pub fn query<T: FromRedisValue>(&self, command: &[&str]) -> T {
+        match self.try_query(command) {
+            Ok(reply) => reply,
+            Err(error) => panic!("{command:?} failed: {error}"),
+        }
+    }
+
+    /// Runs one command on a new connection.
+    pub fn try_query<T: FromRedisValue>(&self, command: &[&str]) -> RedisResult<T> {
+        redis::Cmd::new().arg(command).query(&mut self.try_connection()?)
+    }
+
+    /// Commands run since the server started, those inside scripts included. Each reading adds one.
+    pub fn commands_processed(&self) -> u64 {
+        let stats: InfoDict = self.query(&["INFO", "stats"]);
+        stats.get("total_commands_processed").expect("INFO reports total_commands_processed")
+    }
+
+    fn try_connection(&self) -> RedisResult<Connection> {
+        let info: redis::ConnectionInfo = self.url().parse()?;
+        // No greeting, so that looking at the server adds little to `commands_processed`.
+        let settings = info.redis_settings().clone().set_skip_set_lib_name();
+        let client = Client::open(info.set_redis_settings(settings))?;
+        let connection = client.get_connection_with_timeout(PATIENCE)?;
+        connection.set_read_timeout(Some(PATIENCE))?;
+        Ok(connection)
+    }
+}
+
+impl Deref for Redis {
+    type Target = Server;
+
+    fn deref(&self) -> &Server {
+        &self.0
+    }
+}
+
+pub(crate) fn url(port: u16) -> String {
+    format!("redis://127.0.0.1:{port}")
+}
