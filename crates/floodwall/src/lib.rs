@@ -1,1 +1,54 @@
 //! A read-through cache that keeps a database standing when its cache fails.
+//!
+//! However many callers and processes miss a key, one loads it. An invalidation cannot be undone by
+//! a slower load. Loads never exceed a budget, even with Redis down.
+//!
+//! ```
+//! use floodwall::Floodwall;
+//! use std::time::Duration;
+//!
+//! # async fn find_name(id: i64) -> Result<Option<String>, std::io::Error> { Ok(Some(format!("Shop {id}"))) }
+//! # #[tokio::main] async fn main() -> Result<(), floodwall::Error> {
+//! let wall = Floodwall::in_memory(); // or Floodwall::connect("redis://127.0.0.1", "app").await?
+//! let names = wall.cache::<i64, String>("name").ttl(Duration::from_secs(1800)).loader(find_name)?;
+//!
+//! assert_eq!(*names.get(&7).await?.unwrap(), "Shop 7");
+//! names.invalidate(&7).await?; // after a write to the database
+//! # Ok(()) }
+//! ```
+//!
+//! Cargo features, all off by default: `tls`, `json`, `postcard` and `uuid`.
+
+#![warn(missing_docs)]
+
+mod budget;
+mod cache;
+mod cached;
+mod clock;
+pub mod codec;
+mod coherence;
+mod entry;
+mod error;
+mod filter;
+mod flight;
+mod key;
+mod local;
+mod names;
+mod policy;
+mod redis;
+mod stats;
+mod tags;
+mod trust;
+mod wall;
+
+pub use cache::{Cache, CacheBuilder, WarmReport};
+pub use cached::{Cached, Meta, Source};
+pub use error::{BoxError, Error, ErrorKind};
+pub use filter::BloomFilter;
+pub use key::{Key, KeyWriter};
+pub use stats::{CacheStats, FilterStats, HotKey, Latency, RedisHealth, Stats};
+pub use wall::{Changes, Floodwall, FloodwallBuilder, ShutdownReport, WhenDown, Written};
+
+/// A window that never closes. With
+/// [`stale_while_revalidate`](CacheBuilder::stale_while_revalidate), this is logical expiry.
+pub const FOREVER: std::time::Duration = std::time::Duration::MAX;

@@ -1,0 +1,81 @@
+//! `get_many`: the steps of a single read, each taken for all keys before the next.
+
+use super::{
+    Core,
+    read::{Found, Start},
+};
+use crate::{
+    Key,
+    error::Error,
+    flight::{Want, launch},
+    stats::Count,
+};
+use futures_util::future::{join_all, try_join_all};
+use std::sync::Arc;
+
+/// Keys under way at once, so that one call cannot fill the budget's queue.
+const WINDOW: usize = 2048;
+
+impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V> {
+    /// Writes each key's answer at its place in `found`.
+    pub(super) async fn read_many(
+        self: &Arc<Self>,
+        keys: &[(usize, K)],
+        found: &mut [Found<V>],
+    ) -> Result<(), Error> {
+        self.in_time(async {
+            for window in keys.chunks(WINDOW) {
+                self.read_window(window, found).await?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// A key that occurs twice shares its place in the `MGET`, and its flight.
+    async fn read_window(
+        self: &Arc<Self>,
+        keys: &[(usize, K)],
+        found: &mut [Found<V>],
+    ) -> Result<(), Error> {
+        let addresses =
+            keys.iter().map(|(_, key)| self.address(key)).collect::<Result<Vec<_>, _>>()?;
+        let (mut asks, mut waits) = (Vec::with_capacity(keys.len()), Vec::new());
+        for (&(place, ref key), address) in keys.iter().zip(&addresses) {
+            match self.start(key, address, true)? {
+                Start::Found(value) => found[place] = value,
+                Start::Joined(waiter) => waits.push((place, address, waiter)),
+                Start::Asked(asked) => asks.push((place, key, address, asked)),
+            }
+        }
+        asks.iter_mut().filter_map(|(.., asked)| asked.as_mut()).for_each(|asked| asked.send());
+
+        let mut misses = Vec::new();
+        for (place, key, address, asked) in asks {
+            match self.look_up(key, address, asked).await {
+                Ok(value) => found[place] = value,
+                Err(miss) => misses.push((place, key, address, miss)),
+            }
+        }
+
+        let ruled_out =
+            join_all(misses.iter().map(|(_, _, address, _)| self.filter_rules_out(address))).await;
+        let mut members = Vec::new();
+        for ((place, key, address, miss), _) in
+            misses.into_iter().zip(ruled_out).filter(|(_, ruled_out)| !ruled_out)
+        {
+            self.cache.counters.read(Count::Miss, address.local_key());
+            let (waiter, member) = self.join(key.clone(), address, miss, Want::Value);
+            waits.push((place, address, waiter));
+            members.extend(member);
+        }
+        launch(members);
+
+        let settle = |(place, address, waiter)| async move {
+            Ok::<_, Error>((place, self.settle(address, waiter).await?))
+        };
+        let settled: Vec<(usize, _)> = try_join_all(waits.into_iter().map(settle)).await?;
+        settled.into_iter().for_each(|(place, value)| found[place] = value);
+        Ok(())
+    }
+}

@@ -1,0 +1,154 @@
+//! The part of a cache that does not depend on its key and value types.
+
+use crate::{
+    Key,
+    budget::Lane,
+    clock::{Clock, Micros},
+    error::{Error, ErrorKind},
+    key::{Name, name_of},
+    local::LocalKey,
+    policy::Policy,
+    stats::Counters,
+    tags::Reuse,
+    trust::{Basis, LAPSED, TagCopies, Voucher, Witness},
+    wall::Shared,
+};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use std::sync::Arc;
+
+const MAX_TAGS: usize = 64;
+
+/// Where a key's entry lives, and the tags that it carries.
+#[derive(Clone)]
+pub(crate) struct Address {
+    pub name: Name,
+    /// The `clear` tag first.
+    pub tags: SmallVec<[Name; 1]>,
+    integer: Option<i64>,
+}
+
+impl Address {
+    pub fn text(&self) -> &[u8] {
+        &self.name[self.tags[0].len() + 1..]
+    }
+
+    pub fn local_key(&self) -> LocalKey<'_> {
+        self.integer.map_or_else(|| LocalKey::Text(self.text()), LocalKey::Integer)
+    }
+}
+
+pub(crate) struct Context {
+    pub wall: Arc<Shared>,
+    pub clock: Clock,
+    pub name: String,
+    pub clear_tag: Name,
+    entry_prefix: Name,
+    pub policy: Policy,
+    pub lane: Option<Arc<Lane>>,
+    pub counters: Counters,
+    /// For a value that is handed to a caller and not kept.
+    pub no_basis: Arc<Basis>,
+    /// One for each link, shared by all the copies that have no tag but `clear`.
+    common_bases: Mutex<Vec<Arc<Basis>>>,
+}
+
+impl Context {
+    pub fn new(wall: Arc<Shared>, name: String, policy: Policy) -> Self {
+        let clear_tag = wall.coherence.namespace.cache(&name);
+        Self {
+            clock: wall.clock,
+            wall,
+            name,
+            entry_prefix: clear_tag.iter().copied().chain(*b":").collect(),
+            clear_tag,
+            lane: policy.max_concurrent_loads.map(Lane::new),
+            policy,
+            counters: Counters::default(),
+            no_basis: Basis::new(Voucher::Until(LAPSED), TagCopies::new()),
+            common_bases: Mutex::default(),
+        }
+    }
+
+    pub fn now(&self) -> Micros {
+        self.clock.now()
+    }
+
+    pub fn entry_name<Q: Key + ?Sized>(&self, key: &Q) -> Result<Name, Error> {
+        let limit = self.policy.max_key_bytes;
+        name_of(&self.entry_prefix, key, limit).ok_or_else(|| {
+            let message = format!("a key of cache `{}` is longer than {limit} bytes; hash it, or raise `max_key_bytes`", self.name);
+            Error::new(ErrorKind::InvalidKey, message)
+        })
+    }
+
+    pub fn address(
+        &self,
+        key: &impl Key,
+        tags: impl FnOnce() -> Vec<String>,
+    ) -> Result<Address, Error> {
+        let mut address = Address {
+            name: self.entry_name(key)?,
+            tags: [self.clear_tag.clone()].into(),
+            integer: key.as_integer(),
+        };
+        let mut tags = tags();
+        // A token that appeared twice would cancel itself out of the stamp.
+        tags.sort_unstable();
+        tags.dedup();
+        if tags.len() > MAX_TAGS {
+            return Err(Error::new(
+                ErrorKind::InvalidKey,
+                format!("a key of cache `{}` has more than {MAX_TAGS} tags", self.name),
+            ));
+        }
+        let namespace = &self.wall.coherence.namespace;
+        for tag in &tags {
+            address.tags.push(namespace.tag(tag)?);
+        }
+        address.tags.extend((!tags.is_empty()).then(|| namespace.all_tags()));
+        Ok(address)
+    }
+
+    /// How to read tags, given whether a local copy of one will do.
+    pub fn reuse(&self, copy_will_do: bool) -> Reuse {
+        match (self.policy.local_max_bytes, copy_will_do) {
+            (0, _) => Reuse::Nothing,
+            (_, true) => Reuse::Copies,
+            (_, false) => Reuse::Recheck,
+        }
+    }
+
+    pub fn basis(&self, voucher: Voucher, tags: TagCopies, witness: Option<Witness>) -> Arc<Basis> {
+        let ([clear_tag], None) = (&tags[..], witness) else {
+            return Arc::new(Basis { voucher, tags, witness });
+        };
+        let mut bases = self.common_bases.lock();
+        let same_tag = |basis: &Basis| Arc::ptr_eq(&basis.tags[0], clear_tag);
+        if let Some(basis) =
+            bases.iter().find(|basis| basis.voucher.same(&voucher) && same_tag(basis))
+        {
+            return basis.clone();
+        }
+        bases.retain(|basis| {
+            same_tag(basis)
+                && matches!(&basis.voucher, Voucher::Tracked(trust) if trust.until() != LAPSED)
+        });
+        bases.push_mut(Basis::new(voucher, tags)).clone()
+    }
+
+    pub fn busy(&self) -> Error {
+        Error::new(
+            ErrorKind::Busy,
+            format!("someone else is loading this key of cache `{}`", self.name),
+        )
+    }
+
+    pub fn late(&self) -> Error {
+        let waited = crate::clock::duration(self.policy.wait_timeout);
+        Error::new(
+            ErrorKind::WaitTimeout,
+            format!("cache `{}` had no answer within `wait_timeout` ({waited:?})", self.name),
+        )
+    }
+}

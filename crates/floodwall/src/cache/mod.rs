@@ -1,0 +1,240 @@
+//! The cache handle and its verbs.
+
+mod batch;
+mod builder;
+mod context;
+mod core;
+mod read;
+mod rewarm;
+mod schedule;
+mod sighting;
+mod warm;
+
+pub use builder::CacheBuilder;
+pub use warm::WarmReport;
+
+pub(crate) use context::{Address, Context};
+pub(crate) use core::Core;
+pub(crate) use schedule::Interest;
+pub(crate) use sighting::{Asked, Purpose, Sighting};
+
+use crate::{
+    Cached, Changes, Error, Key, Written,
+    coherence::{AnyCache, News},
+    flight::{Want, launch},
+    redis::Removal,
+    stats::CacheStats,
+};
+use futures_util::Stream;
+use std::{fmt, sync::Arc};
+
+/// A read-through cache of `V` by `K`. Clones are cheap and share everything.
+///
+/// Methods take the key by reference in any form that owns as `K`, so a `String` key is looked up
+/// by `&str`.
+pub struct Cache<K, V> {
+    core: Arc<Core<K, V>>,
+}
+
+impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Cache<K, V> {
+    #[inline(always)]
+    async fn read<Q: Key + ToOwned<Owned = K> + ?Sized>(
+        &self,
+        key: &Q,
+        want: Option<Want>,
+    ) -> Result<Option<Cached<V>>, Error> {
+        if let Some(found) = self.core.hit(key) {
+            return Ok(found);
+        }
+        self.read_slowly(key, want).await
+    }
+
+    #[cold]
+    fn read_slowly<Q: ToOwned<Owned = K> + ?Sized>(
+        &self,
+        key: &Q,
+        want: Option<Want>,
+    ) -> std::pin::Pin<Box<impl Future<Output = Result<Option<Cached<V>>, Error>> + use<'_, Q, K, V>>>
+    {
+        Box::pin(self.core.read(key.to_owned(), want))
+    }
+
+    /// The key's value, loaded if need be, or `None` if there is no such row.
+    #[inline]
+    pub fn get<Q: Key + ToOwned<Owned = K> + ?Sized>(
+        &self,
+        key: &Q,
+    ) -> impl Future<Output = Result<Option<Cached<V>>, Error>> {
+        self.read(key, Some(Want::Value))
+    }
+
+    /// As [`get`](Self::get), but fails at once with [`Busy`](crate::ErrorKind::Busy) if someone
+    /// else is loading the key, so that the caller can fall back on a default.
+    #[inline]
+    pub fn try_get<Q: Key + ToOwned<Owned = K> + ?Sized>(
+        &self,
+        key: &Q,
+    ) -> impl Future<Output = Result<Option<Cached<V>>, Error>> {
+        self.read(key, Some(Want::ValueOrBusy))
+    }
+
+    /// Never waits for a load: `None` means absent or not cached. A stale hit still starts its
+    /// refresh.
+    #[inline]
+    pub fn get_if_cached<Q: Key + ToOwned<Owned = K> + ?Sized>(
+        &self,
+        key: &Q,
+    ) -> impl Future<Output = Result<Option<Cached<V>>, Error>> {
+        self.read(key, None)
+    }
+
+    /// One answer for each key, in order. Only the keys that no tier has, and that no one else is
+    /// loading, go to the loader. If one fails the call does, and the others stay cached.
+    pub async fn get_many<'k, Q>(
+        &self,
+        keys: impl IntoIterator<Item = &'k Q>,
+    ) -> Result<Vec<Option<Cached<V>>>, Error>
+    where
+        Q: Key + ToOwned<Owned = K> + ?Sized + 'k,
+    {
+        let mut rest = Vec::new();
+        let hit = |(place, key): (usize, &Q)| {
+            self.core.hit(key).unwrap_or_else(|| {
+                rest.push((place, key.to_owned()));
+                None
+            })
+        };
+        let mut found: Vec<_> = keys.into_iter().enumerate().map(hit).collect();
+        if !rest.is_empty() {
+            Box::pin(self.core.read_many(&rest, &mut found)).await?;
+        }
+        Ok(found)
+    }
+
+    /// Call after the row changed, appeared or vanished. Once it returns `Ok`, no load that began
+    /// earlier can store its result.
+    ///
+    /// While Redis is down it fails with [`Undelivered`](crate::ErrorKind::Undelivered): the
+    /// invalidation holds in this process, and is replayed when Redis is back.
+    pub async fn invalidate<Q: Key + ToOwned<Owned = K> + ?Sized>(
+        &self,
+        key: &Q,
+    ) -> Result<(), Error> {
+        self.changes().key(self, key).invalidate().await
+    }
+
+    /// [`invalidate`](Self::invalidate) for many keys, pipelined.
+    pub async fn invalidate_many<'k, Q>(
+        &self,
+        keys: impl IntoIterator<Item = &'k Q>,
+    ) -> Result<(), Error>
+    where
+        Q: Key + ToOwned<Owned = K> + ?Sized + 'k,
+    {
+        self.changes().keys(self, keys).invalidate().await
+    }
+
+    /// Runs `write` to its end, even if the caller is cancelled, then invalidates the key.
+    /// [`Changes::invalidate_after`] has the details, and takes several keys and tags.
+    pub async fn invalidate_after<Q, T, E>(
+        &self,
+        key: &Q,
+        write: impl Future<Output = Result<T, E>> + Send + 'static,
+    ) -> Written<T, E>
+    where
+        Q: Key + ToOwned<Owned = K> + ?Sized,
+        T: Send + 'static,
+        E: Send + 'static,
+    {
+        self.changes().key(self, key).invalidate_after(write).await
+    }
+
+    /// Invalidates every entry of this cache, in constant time.
+    pub async fn clear(&self) -> Result<(), Error> {
+        self.changes().clear(self).invalidate().await
+    }
+
+    /// Reloads the key, and returns `Ok` once a load that began after this call has been stored.
+    /// Readers keep the old value meanwhile.
+    pub async fn refresh<Q: Key + ToOwned<Owned = K> + ?Sized>(
+        &self,
+        key: &Q,
+    ) -> Result<(), Error> {
+        let (core, key) = (&self.core, key.to_owned());
+        core.ensure_open()?;
+        let address = core.address(&key)?;
+        core.in_time(async {
+            if core.cache.wall.redis.is_some() {
+                core.cache
+                    .wall
+                    .invalidate(std::slice::from_ref(&address.name), Removal::MarkDue)
+                    .await?;
+            } else {
+                core.flights.tell(&address.name, News::Invalidation);
+                core.local.get_surely(address.local_key()).inspect(|copy| copy.mark_due());
+                core.row_changed(&address.name, address.text());
+            }
+            let (waiter, member) = core.join(key, &address, read::Miss::default(), Want::Reload);
+            launch(member);
+            waiter.answer().await.map(drop)
+        })
+        .await
+    }
+
+    /// Loads any number of keys in constant memory, at background priority, skipping those that are
+    /// fresh. Processes that warm together share the work. For an iterator, pass
+    /// `futures::stream::iter(keys)`.
+    pub async fn warm(&self, keys: impl Stream<Item = K>) -> WarmReport {
+        self.core.warm(keys, |_| ()).await
+    }
+
+    /// As [`warm`](Self::warm), calling `progress` as keys finish.
+    pub async fn warm_with_progress(
+        &self,
+        keys: impl Stream<Item = K>,
+        progress: impl FnMut(&WarmReport),
+    ) -> WarmReport {
+        self.core.warm(keys, progress).await
+    }
+
+    /// Waits until the Bloom filter is built, here or by a peer. Reads work before that, without
+    /// its protection. Returns at once if the cache has no filter.
+    pub async fn filter_built(&self) {
+        self.core.start_tasks();
+        if let Some(filter) = &self.core.filter {
+            filter.built().await;
+        }
+    }
+
+    /// This cache's counters, latencies and hottest keys, in this process.
+    pub fn stats(&self) -> CacheStats {
+        self.core.stats()
+    }
+
+    fn changes(&self) -> Changes {
+        Changes::new(self.core.cache.wall.clone())
+    }
+}
+
+impl<K, V> Cache<K, V> {
+    /// The name that the cache was built with.
+    pub fn name(&self) -> &str {
+        &self.core.cache.name
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.core.cache
+    }
+}
+
+impl<K, V> Clone for Cache<K, V> {
+    fn clone(&self) -> Self {
+        Self { core: self.core.clone() }
+    }
+}
+
+impl<K, V> fmt::Debug for Cache<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cache").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,322 @@
+//! The way of a read: local tier, filter, Redis, flight.
+
+use super::{Address, Asked, Core, Interest, Purpose};
+use crate::{
+    Key,
+    cached::{Cached, Source},
+    clock::{Clock, Micros, duration},
+    coherence::Mark,
+    error::Error,
+    filter::KeyHash,
+    flight::{Answer, Member, Waiter, Want, inside_loader, launch},
+    key::name_of,
+    local::{Lent, LocalKey},
+    policy::{Standing, Verdict},
+    stats::Count,
+    trust::{REVOKED, Voucher},
+};
+use std::{pin::pin, sync::Arc};
+use tokio::time::timeout;
+
+/// A value, or `None` for a row that does not exist.
+pub(super) type Found<V> = Option<Cached<V>>;
+
+/// How far a read gets without waiting.
+pub(super) enum Start<V> {
+    Found(Found<V>),
+    Joined(Waiter<V>),
+    Asked(Option<Asked>),
+}
+
+/// What a lookup learned of a key that it could not serve.
+#[derive(Default)]
+pub(super) struct Miss {
+    leased: bool,
+    /// The primary had no such key: the read's mark, its clock offset and whether it is tracked.
+    missing: Option<(Mark, Micros, bool)>,
+}
+
+impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V> {
+    /// The fast path: a trusted copy that is surely not due. No lock, no allocation.
+    #[inline(always)]
+    pub(super) fn hit<Q: Key + ?Sized>(&self, key: &Q) -> Option<Found<V>> {
+        match (key.as_integer(), key.as_text()) {
+            (Some(integer), _) => self.hit_on(LocalKey::Integer(integer)),
+            (_, Some(text)) => self.hit_on(LocalKey::Text(text.as_bytes())),
+            _ => self.hit_on(LocalKey::Text(&name_of(b"", key, self.cache.policy.max_key_bytes)?)),
+        }
+    }
+
+    #[inline(always)]
+    fn hit_on(&self, key: LocalKey) -> Option<Found<V>> {
+        let now = self.cache.clock.coarse();
+        let lent = self.local.get(key)?;
+        let copy = lent.as_deref()?;
+        if now + Clock::COARSE_LAG >= copy.due_at().min(copy.basis.until()) {
+            return None;
+        }
+        copy.touch();
+        self.cache.counters.read(Count::LocalHit, key);
+        Some(Cached::new(lent, Source::Local, false, now))
+    }
+
+    /// `want` is `None` for a read that never loads.
+    pub(super) async fn read(
+        self: &Arc<Self>,
+        key: K,
+        want: Option<Want>,
+    ) -> Result<Found<V>, Error> {
+        let address = self.address(&key)?;
+        let asked = match self.start(&key, &address, want == Some(Want::Value))? {
+            Start::Found(found) => return Ok(found),
+            Start::Joined(waiter) => {
+                return self.in_time(Box::pin(self.settle(&address, waiter))).await;
+            }
+            Start::Asked(asked) => asked,
+        };
+        self.in_time(async {
+            match self.look_up(&key, &address, asked).await {
+                Ok(found) => Ok(found),
+                // Boxed, so that a Redis hit does not carry the larger future around.
+                Err(miss) => Box::pin(self.resolve(key, &address, miss, want)).await,
+            }
+        })
+        .await
+    }
+
+    pub(super) async fn in_time<T>(
+        &self,
+        call: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        timeout(duration(self.cache.policy.wait_timeout), call)
+            .await
+            .unwrap_or_else(|_| Err(self.cache.late()))
+    }
+
+    async fn resolve(
+        self: &Arc<Self>,
+        key: K,
+        address: &Address,
+        miss: Miss,
+        want: Option<Want>,
+    ) -> Result<Found<V>, Error> {
+        if self.filter_rules_out(address).await {
+            return Ok(None);
+        }
+        self.cache.counters.read(Count::Miss, address.local_key());
+        let Some(want) = want else { return Ok(None) };
+        if want == Want::ValueOrBusy && (miss.leased || self.flights.is_busy(&address.name)) {
+            return Err(self.cache.busy());
+        }
+        let (waiter, member) = self.join(key, address, miss, want);
+        launch(member);
+        self.settle(address, waiter).await
+    }
+
+    pub(super) fn ensure_open(self: &Arc<Self>) -> Result<(), Error> {
+        self.start_tasks();
+        // A load that is being drained may still need others.
+        if self.cache.wall.is_closing() && !inside_loader() {
+            Err(Error::shut_down())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn start(
+        self: &Arc<Self>,
+        key: &K,
+        address: &Address,
+        may_join: bool,
+    ) -> Result<Start<V>, Error> {
+        self.ensure_open()?;
+        let (counters, local_key) = (&self.cache.counters, address.local_key());
+        if let Some(copy) = self.local.get(local_key).and_then(Lent::into_inner)
+            && let now = self.cache.now()
+            && now < copy.basis.until()
+            && let standing @ (Standing::Fresh | Standing::Due | Standing::Stale) =
+                self.standing(&copy, now)
+        {
+            copy.touch();
+            counters.read(Count::LocalHit, local_key);
+            if standing != Standing::Fresh && copy.claim_refresh(now) {
+                self.refresh_in_background(key, address);
+            }
+            return Ok(Start::Found(self.hand_out(
+                Answer { copy, source: Source::Local, stale: standing == Standing::Stale },
+                now,
+            )));
+        }
+        if may_join && let Some(waiter) = self.flights.join_if_missed(&address.name) {
+            counters.read(Count::Miss, local_key);
+            counters.add(Count::Coalesced);
+            return Ok(Start::Joined(waiter));
+        }
+        if self.filter_for(address).is_some_and(|(filter, hash)| {
+            filter.rules_out_locally(hash, self.cache.now()) == Some(true)
+        }) {
+            counters.read(Count::Filtered, local_key);
+            return Ok(Start::Found(None));
+        }
+        Ok(Start::Asked(self.cache.ask(address, Purpose::Serve)))
+    }
+
+    /// The filter, unless an invalidation that would add the key has yet to reach it.
+    fn filter_for(&self, address: &Address) -> Option<(&crate::filter::Filter, KeyHash)> {
+        let filter = self.filter.as_deref()?;
+        let behind = self
+            .cache
+            .wall
+            .redis
+            .as_ref()
+            .is_some_and(|redis| redis.owes(&address.name, &address.tags));
+        (!behind).then(|| (filter, KeyHash::of(address.text())))
+    }
+
+    /// Fetches the key's page if need be. That waits for a miss, which a real key seldom is.
+    pub(super) async fn filter_rules_out(&self, address: &Address) -> bool {
+        let Some((filter, hash)) = self.filter_for(address) else { return false };
+        let ruled_out = filter.rules_out(&self.cache, hash).await;
+        if ruled_out {
+            self.cache.counters.read(Count::Filtered, address.local_key());
+        }
+        ruled_out
+    }
+
+    pub(super) async fn look_up(
+        self: &Arc<Self>,
+        key: &K,
+        address: &Address,
+        asked: Option<Asked>,
+    ) -> Result<Found<V>, Miss> {
+        const WORTH_SHARING: usize = 2048;
+        let sighting = self.sight(address, asked).await.ok_or_else(Miss::default)?;
+        let (reply, now) = (&sighting.reply, sighting.now);
+        let leased = sighting.header.is_some_and(|header| header.leased_until(now).is_some());
+        // Another caller of the same batch may have decoded it by now.
+        let decoded_already = |loaded_at| {
+            reply.bytes().filter(|bytes| bytes.len() >= WORTH_SHARING)?;
+            let copy = Lent::into_inner(self.local.get(address.local_key())?)?;
+            (copy.loaded_at >= loaded_at && now < copy.basis.until()).then_some(copy)
+        };
+        if let Verdict::Ours(times, standing @ (Standing::Fresh | Standing::Due | Standing::Stale)) =
+            sighting.verdict
+            && let Some(copy) =
+                decoded_already(times.loaded_at).or_else(|| self.decode(address, &sighting, times))
+        {
+            self.cache.counters.read(Count::RedisHit, address.local_key());
+            self.note(key, address, &copy, Interest::Read);
+            if standing != Standing::Fresh && !leased {
+                self.refresh_in_background(key, address);
+            }
+            return Ok(self.hand_out(
+                Answer { copy, source: Source::Redis, stale: standing == Standing::Stale },
+                now,
+            ));
+        }
+        let missing = sighting.from_primary && reply.bytes().is_none();
+        Err(Miss {
+            leased,
+            missing: missing.then(|| {
+                (sighting.mark, reply.offset(), matches!(reply.voucher(), Voucher::Tracked(_)))
+            }),
+        })
+    }
+
+    fn refresh_in_background(self: &Arc<Self>, key: &K, address: &Address) {
+        launch(self.background_flight(key, address));
+    }
+
+    pub(super) fn background_flight(
+        self: &Arc<Self>,
+        key: &K,
+        address: &Address,
+    ) -> Option<Member<K, V>> {
+        let flight = self.flights.open_background(&address.name)?;
+        Some(Member::new(self, key.clone(), address.clone(), flight).in_background())
+    }
+
+    /// The member, if there is one, is a new flight that the caller must launch.
+    pub(super) fn join(
+        self: &Arc<Self>,
+        key: K,
+        address: &Address,
+        miss: Miss,
+        want: Want,
+    ) -> (Waiter<V>, Option<Member<K, V>>) {
+        let (waiter, flight) = self.flights.join(&address.name, want);
+        if flight.is_none() && matches!(want, Want::Value | Want::ValueOrBusy) {
+            self.cache.counters.add(Count::Coalesced);
+        }
+        let member = flight.map(|flight| Member::new(self, key, address.clone(), flight));
+        (
+            waiter,
+            member.map(|member| match miss.missing {
+                Some((mark, offset, tracked)) => member.seen_missing(mark, offset, tracked),
+                None => member,
+            }),
+        )
+    }
+
+    /// Waits for the flight, and falls back on `stale_if_error`.
+    pub(super) async fn settle(
+        &self,
+        address: &Address,
+        waiter: Waiter<V>,
+    ) -> Result<Found<V>, Error> {
+        let policy = &self.cache.policy;
+        let mut answer = pin!(waiter.answer());
+        let outcome = match policy.stale_if_error {
+            0 => answer.await,
+            _ => match timeout(duration(policy.soft_timeout), &mut answer).await {
+                Ok(outcome) => outcome,
+                Err(_) => match self.last_resort(address).await {
+                    Some(stale) => {
+                        waiter.leave_running();
+                        Ok(stale)
+                    }
+                    None => answer.await,
+                },
+            },
+        };
+        let answer = match outcome {
+            Err(error) if policy.stale_if_error > 0 && error.kind() != crate::ErrorKind::Busy => {
+                self.last_resort(address).await.ok_or(error)?
+            }
+            outcome => outcome?,
+        };
+        Ok(self.hand_out(answer, self.cache.now()))
+    }
+
+    /// Looks afresh, because the value that the caller first saw may have been invalidated since.
+    async fn last_resort(&self, address: &Address) -> Option<Answer<V>> {
+        let sighting = self.sight(address, self.cache.ask(address, Purpose::Confirm)).await;
+        let now = self.cache.now();
+        let from_redis = sighting.as_ref().and_then(|sighting| match sighting.verdict {
+            Verdict::Ours(times, _) => self.decode(address, sighting, times),
+            _ => None,
+        });
+        let (source, confirmed) = (
+            if from_redis.is_some() { Source::Redis } else { Source::Local },
+            from_redis.is_some(),
+        );
+        let copy = from_redis.or_else(|| {
+            self.local.get_surely(address.local_key()).filter(|copy| copy.basis.until() != REVOKED)
+        })?;
+        let standing = self.standing(&copy, now);
+        let stale = standing >= Standing::Stale || !(confirmed || now < copy.basis.until());
+        // "Absent" has no way to say that it is stale.
+        (standing < Standing::Expired && !(stale && copy.value.is_none())).then_some(Answer {
+            copy,
+            source,
+            stale,
+        })
+    }
+
+    fn hand_out(&self, Answer { copy, source, stale }: Answer<V>, now: Micros) -> Found<V> {
+        if stale {
+            self.cache.counters.add(Count::Stale);
+        }
+        Cached::new(Lent::from_inner(Some(copy)), source, stale, now)
+    }
+}

@@ -1,0 +1,116 @@
+//! `refresh_every`: reloading warmed and recently read keys with no caller involved.
+//!
+//! The entry itself says when it is due, so each process wakes at the same moment and the lease
+//! picks one of them.
+
+use super::{Address, Core};
+use crate::{
+    Key,
+    clock::{MILLISECOND, Micros, SECOND, duration},
+    flight::launch,
+    key::Name,
+    local::LocalCopy,
+};
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use std::sync::Weak;
+
+/// A key that goes unread for this many intervals is dropped, unless it was warmed.
+const IDLE_INTERVALS: Micros = 3;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Interest {
+    None,
+    Read,
+    Warmed,
+}
+
+struct Scheduled<K> {
+    key: K,
+    address: Address,
+    due_at: Micros,
+    read_at: Micros,
+    warmed: bool,
+}
+
+pub(super) struct Schedule<K>(Mutex<HashMap<Name, Scheduled<K>>>);
+
+impl<K> Default for Schedule<K> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K> Schedule<K> {
+    pub fn len(&self) -> usize {
+        self.0.lock().len()
+    }
+}
+
+impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V> {
+    /// Called for each copy that comes from Redis or the loader.
+    pub fn note(&self, key: &K, address: &Address, copy: &LocalCopy<V>, interest: Interest) {
+        let Some(interval) = self.cache.policy.refresh_every else { return };
+        let (mut keys, now) = (self.schedule.0.lock(), self.cache.now());
+        let is_new = !keys.contains_key(&address.name);
+        // Junk keys must not take the place of real ones.
+        if is_new
+            && interest != Interest::None
+            && copy.value.is_some()
+            && keys.len() < self.cache.policy.max_refresh_keys
+        {
+            keys.insert(
+                address.name.clone(),
+                Scheduled {
+                    key: key.clone(),
+                    address: address.clone(),
+                    due_at: now,
+                    read_at: now,
+                    warmed: false,
+                },
+            );
+        }
+        let Some(scheduled) = keys.get_mut(&address.name) else { return };
+        // A copy that is due already is being reloaded, or its load failed.
+        scheduled.due_at = if copy.due_at() > now { copy.due_at() } else { now + interval };
+        scheduled.warmed |= interest == Interest::Warmed;
+        if interest != Interest::None {
+            scheduled.read_at = now;
+        }
+    }
+
+    pub(super) async fn keep_refreshing(core: Weak<Self>, interval: Micros) {
+        loop {
+            tokio::time::sleep(duration((interval / 20).clamp(5 * MILLISECOND, SECOND))).await;
+            let Some(core) = core.upgrade().filter(|core| !core.cache.wall.is_closing()) else {
+                return;
+            };
+            let now = core.cache.now();
+            let mut members = Vec::new();
+            core.schedule.0.lock().retain(|_, scheduled| {
+                if now < scheduled.due_at {
+                    return true;
+                }
+                // A local hit leaves no trace but in the copy.
+                if core
+                    .local
+                    .get(scheduled.address.local_key())
+                    .is_some_and(|copy| copy.as_deref().is_some_and(LocalCopy::was_read))
+                {
+                    scheduled.read_at = now;
+                }
+                let wanted =
+                    scheduled.warmed || now - scheduled.read_at <= IDLE_INTERVALS * interval;
+                // A key that cannot start a flight now is tried again on the next tick.
+                if wanted
+                    && let Some(member) = core.background_flight(&scheduled.key, &scheduled.address)
+                {
+                    scheduled.due_at = now + interval;
+                    members.push(member);
+                }
+                wanted
+            });
+            launch(members);
+        }
+    }
+}

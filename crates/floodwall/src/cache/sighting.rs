@@ -1,0 +1,167 @@
+//! Reading an entry from Redis, and turning it into a local copy.
+
+use super::{Address, Context, Core};
+use crate::{
+    clock::Micros,
+    coherence::Mark,
+    entry::{HEADER_LEN, Header, State, Times},
+    local::LocalCopy,
+    policy::Verdict,
+    redis::{PendingRead, Reply},
+    stats::Count,
+    tags::{AskedTags, Reuse, Tokens},
+    trust::{Basis, Witness},
+};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// A plain hit: a replica and local copies of tags will do.
+    Serve,
+    /// Everything comes from the primaries.
+    Confirm,
+}
+
+/// Reads of an entry and its tags that are queued, and go out together.
+pub(crate) struct Asked {
+    mark: Mark,
+    entry: PendingRead,
+    tags: AskedTags,
+    from_primary: bool,
+}
+
+impl Asked {
+    pub fn send(&mut self) {
+        self.entry.send();
+        self.tags.send();
+    }
+}
+
+/// What Redis held for a key.
+pub(crate) struct Sighting {
+    pub reply: Reply,
+    pub header: Option<Header>,
+    pub verdict: Verdict,
+    pub now: Micros,
+    pub mark: Mark,
+    pub from_primary: bool,
+    tokens: Tokens,
+}
+
+impl Sighting {
+    pub fn witness(&self) -> Option<Witness> {
+        Some(Witness { id: self.header?.id, stamp: self.tokens.stamp? })
+    }
+}
+
+impl Context {
+    /// `None` without Redis, or if Redis may still hold what this process has invalidated.
+    pub fn ask(&self, address: &Address, purpose: Purpose) -> Option<Asked> {
+        let redis = self.wall.redis.as_ref()?;
+        // In this order: an invalidation is queued first and disturbs the mark second.
+        let mark = redis.coherence.mark(&address.name);
+        if redis.owes(&address.name, &address.tags) {
+            return None;
+        }
+        let now = self.now();
+        let replica =
+            if purpose == Purpose::Serve { redis.read_replica(&address.name, now) } else { None };
+        Some(Asked {
+            mark,
+            from_primary: replica.is_none(),
+            entry: replica.unwrap_or_else(|| redis.read(&address.name)),
+            tags: AskedTags::new(redis, &address.tags, self.reuse(purpose == Purpose::Serve), now),
+        })
+    }
+}
+
+impl<K, V: 'static> Core<K, V> {
+    /// `None` if Redis could not say.
+    pub async fn sight(&self, address: &Address, asked: Option<Asked>) -> Option<Sighting> {
+        let (redis, mut asked) = (self.cache.wall.redis.as_ref()?, asked?);
+        asked.send();
+        let reply = asked.entry.reply(redis, &address.name).await.ok()?;
+        let mut tokens = asked.tags.tokens(redis, &address.tags).await.ok()?;
+        let header = reply.bytes().and_then(|bytes| Header::decode(bytes, reply.offset()));
+        // The entry may be newer than our copy of a tag.
+        if tokens.reused
+            && header.is_some_and(|header| {
+                header.state != State::Empty && Some(header.stamp) != tokens.stamp
+            })
+        {
+            let again = AskedTags::new(redis, &address.tags, Reuse::Recheck, self.cache.now());
+            tokens = Box::pin(again.tokens(redis, &address.tags)).await.ok()?;
+        }
+        let now = self.cache.now();
+        let verdict = header
+            .map_or(Verdict::Void, |header| self.cache.policy.judge(&header, tokens.stamp, now));
+        let sighting = Sighting {
+            reply,
+            header,
+            verdict,
+            now,
+            mark: asked.mark,
+            from_primary: asked.from_primary,
+            tokens,
+        };
+        self.drop_superseded(address, &sighting);
+        Some(sighting)
+    }
+
+    /// A copy that has lost its trust must not outlive word from Redis: it may have been
+    /// invalidated while no push could arrive.
+    fn drop_superseded(&self, address: &Address, sighting: &Sighting) {
+        let superseded = |basis: &Basis| {
+            basis.until() <= sighting.now
+                && (basis.witness.is_none() || basis.witness != sighting.witness())
+        };
+        if self
+            .local
+            .get(address.local_key())
+            .is_some_and(|copy| copy.as_ref().is_some_and(|copy| superseded(&copy.basis)))
+        {
+            self.local.remove(address.text());
+        }
+    }
+
+    /// Makes a copy that rests on the sighting, and stores it unless news came meanwhile.
+    pub fn keep(
+        &self,
+        sighting: &Sighting,
+        witness: Option<Witness>,
+        copy_on: impl FnOnce(Arc<Basis>) -> Arc<LocalCopy<V>>,
+    ) -> Arc<LocalCopy<V>> {
+        let Some(tags) = sighting.tokens.copies.clone() else {
+            return copy_on(self.cache.no_basis.clone());
+        };
+        let copy = copy_on(self.cache.basis(sighting.reply.voucher().clone(), tags, witness));
+        self.local.insert(&copy, || self.cache.wall.coherence.undisturbed(sighting.mark));
+        copy
+    }
+
+    /// `None` if the value does not decode, which makes the entry a miss.
+    pub fn decode(
+        &self,
+        address: &Address,
+        sighting: &Sighting,
+        times: Times,
+    ) -> Option<Arc<LocalCopy<V>>> {
+        let payload = sighting.reply.bytes()?.get(HEADER_LEN..)?;
+        let value = match (sighting.header?.state == State::Value)
+            .then(|| self.codec.decode(payload))
+            .transpose()
+        {
+            Ok(value) => value.map(Arc::new),
+            Err(error) => {
+                self.cache.counters.add(Count::DecodeError);
+                if !self.met_undecodable.swap(true, Relaxed) {
+                    tracing::warn!(cache = self.cache.name, %error, "an entry did not decode and is reloaded; raise `schema_version` when a type changes");
+                }
+                return None;
+            }
+        };
+        Some(self.keep(sighting, None, |basis| {
+            LocalCopy::new(address.local_key(), value, payload.len(), times, basis)
+        }))
+    }
+}

@@ -1,0 +1,89 @@
+//! Warm-up: a stream of keys through the one load path, a bounded window at a time.
+
+use super::{Core, read::Miss};
+use crate::{
+    Key,
+    cached::Source,
+    clock::duration,
+    error::Error,
+    flight::{Want, launch},
+};
+use futures_util::{Stream, StreamExt, stream::FuturesUnordered};
+use std::{pin::pin, sync::Arc};
+use tokio::time::timeout;
+
+/// How far a warm-up has come.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct WarmReport {
+    /// Keys that this process loaded.
+    pub loaded: u64,
+    /// Keys that were fresh already, or that another process loaded.
+    pub skipped: u64,
+    /// Keys that are still cold.
+    pub failed: u64,
+    /// Why the first of those failed.
+    pub first_error: Option<Error>,
+}
+
+impl WarmReport {
+    /// Keys dealt with, one way or another.
+    pub fn total(&self) -> u64 {
+        self.loaded + self.skipped + self.failed
+    }
+
+    fn record(&mut self, outcome: Result<Source, Error>) {
+        match outcome {
+            Ok(Source::Loader) => self.loaded += 1,
+            Ok(_) => self.skipped += 1,
+            Err(error) => {
+                self.failed += 1;
+                self.first_error.get_or_insert(error);
+            }
+        }
+    }
+}
+
+impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V> {
+    pub(super) async fn warm(
+        self: &Arc<Self>,
+        keys: impl Stream<Item = K>,
+        mut progress: impl FnMut(&WarmReport),
+    ) -> WarmReport {
+        // Twice the budget: keys that a peer is loading take up the window but no permit.
+        let group = self.group_size();
+        let window =
+            self.cache.wall.budget.usage().limit.saturating_mul(2 * group).min(2048).max(group);
+        let patience = duration(self.cache.policy.wait_timeout);
+        let mut chunks = pin!(keys.ready_chunks(group));
+        let (mut running, mut report, mut more) =
+            (FuturesUnordered::new(), WarmReport::default(), true);
+        while more || !running.is_empty() {
+            tokio::select! {
+                biased;
+                chunk = chunks.next(), if more && running.len() + group <= window => {
+                    more = chunk.is_some() && self.ensure_open().is_ok();
+                    let mut members = Vec::new();
+                    for key in chunk.into_iter().flatten() {
+                        let joined = self.ensure_open().and_then(|()| self.address(&key)).map(|address| {
+                            let (waiter, member) = self.join(key, &address, Miss::default(), Want::Warm);
+                            members.extend(member);
+                            waiter
+                        });
+                        running.push(async move { Ok(joined?.answer().await?.source) });
+                    }
+                    launch(members);
+                }
+                // Background work may queue for long, so the deadline is on progress, not on each key.
+                outcome = timeout(patience, running.next()), if !running.is_empty() => {
+                    match outcome {
+                        Ok(outcome) => outcome.into_iter().for_each(|outcome| report.record(outcome)),
+                        Err(_) => (0..std::mem::take(&mut running).len()).for_each(|_| report.record(Err(self.cache.late()))),
+                    }
+                    progress(&report);
+                }
+            }
+        }
+        report
+    }
+}

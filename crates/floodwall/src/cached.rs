@@ -1,0 +1,124 @@
+//! A value as callers get it.
+
+use crate::{
+    clock::{Micros, duration},
+    local::{Lent, LocalCopy},
+};
+use std::{fmt, ops::Deref, sync::Arc, time::Duration};
+
+/// Where an answer came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// This process's local tier.
+    Local,
+    /// Redis, perhaps after waiting for another process's load.
+    Redis,
+    /// A load in this process.
+    Loader,
+}
+
+/// How a value was served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Meta {
+    /// Where it came from.
+    pub source: Source,
+    /// The time from the end of its load to this read.
+    pub age: Duration,
+    /// Whether it was served under `stale_while_revalidate` or `stale_if_error`.
+    pub stale: bool,
+}
+
+/// A cached value. It derefs and serializes as `V`, and can be held for as long as you like.
+///
+/// Its own functions are called as `Cached::meta(&shop)`, so that they shadow no method of `V`.
+pub struct Cached<V> {
+    /// Always has a value.
+    copy: Lent<V>,
+    read_at: Micros,
+    source: Source,
+    stale: bool,
+}
+
+impl<V> Cached<V> {
+    /// `None` if the copy is a remembered absence.
+    #[inline]
+    pub(crate) fn new(copy: Lent<V>, source: Source, stale: bool, read_at: Micros) -> Option<Self> {
+        copy.as_ref()?.value.as_ref()?;
+        Some(Self { copy, read_at, source, stale })
+    }
+
+    #[inline]
+    fn parts(&self) -> (&LocalCopy<V>, &Arc<V>) {
+        let parts = self.copy.as_deref().and_then(|copy| Some((copy, copy.value.as_ref()?)));
+        parts.expect("`Cached::new` accepts only a copy with a value")
+    }
+
+    /// The value's source, age and staleness.
+    pub fn meta(this: &Self) -> Meta {
+        Meta {
+            source: this.source,
+            age: duration(this.read_at - this.parts().0.loaded_at),
+            stale: this.stale,
+        }
+    }
+
+    /// The value, shared with the cache.
+    pub fn into_arc(this: Self) -> Arc<V> {
+        this.parts().1.clone()
+    }
+
+    /// The value, cloned if the cache or another caller still holds it.
+    pub fn into_owned(this: Self) -> V
+    where
+        V: Clone,
+    {
+        Arc::unwrap_or_clone(Self::into_arc(this))
+    }
+}
+
+impl<V> Deref for Cached<V> {
+    type Target = V;
+
+    #[inline]
+    fn deref(&self) -> &V {
+        self.parts().1
+    }
+}
+
+impl<V> AsRef<V> for Cached<V> {
+    fn as_ref(&self) -> &V {
+        self
+    }
+}
+
+impl<V> Clone for Cached<V> {
+    fn clone(&self) -> Self {
+        Self { copy: Lent::from_inner(Option::clone(&self.copy)), ..*self }
+    }
+}
+
+impl<V: PartialEq> PartialEq for Cached<V> {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl<V: fmt::Debug> fmt::Debug for Cached<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        V::fmt(self, f)
+    }
+}
+
+impl<V: fmt::Display> fmt::Display for Cached<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        V::fmt(self, f)
+    }
+}
+
+impl<V: serde::Serialize> serde::Serialize for Cached<V> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        V::serialize(self, serializer)
+    }
+}

@@ -1,0 +1,166 @@
+//! Carries news of a change, from Redis or from this process, to everything that holds a copy.
+
+use crate::{
+    error::Error,
+    names::{Named, Namespace},
+    stats::CacheStats,
+    tags::TagTable,
+};
+use arc_swap::ArcSwap;
+use foldhash::{HashMap, fast::RandomState};
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use std::{
+    any::{TypeId, type_name},
+    hash::BuildHasher,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum News {
+    /// Redis says that the key changed. It may only have been leased.
+    Push,
+    /// This process invalidated the key.
+    Invalidation,
+}
+
+/// A cache of any key and value type.
+pub(crate) trait AnyCache: Send + Sync {
+    fn entry_changed(&self, name: &[u8], key: &[u8], news: News);
+    fn page_changed(&self, index: u8);
+    fn drop_copies(&self);
+    /// Has every flight look at Redis again.
+    fn wake_flights(&self);
+    fn stats(&self) -> CacheStats;
+    fn publish_metrics(&self);
+    /// Loads the keys that were hot during an outage into Redis.
+    fn rewarm(self: Arc<Self>) -> BoxFuture<'static, ()>;
+}
+
+#[derive(Clone)]
+struct Registered {
+    types: TypeId,
+    type_names: &'static str,
+    cache: Weak<dyn AnyCache>,
+}
+
+const STRIPES: usize = 1 << 14;
+
+/// Taken before a read is sent, to learn later whether news of its key came meanwhile.
+///
+/// Keys share counters, so a mark can be disturbed by another key. That only costs a copy.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark {
+    stripe: u32,
+    count: u32,
+}
+
+pub(crate) struct Coherence {
+    pub namespace: Namespace,
+    pub tags: TagTable,
+    stripes: Box<[AtomicU32]>,
+    hasher: RandomState,
+    caches: ArcSwap<HashMap<Box<[u8]>, Registered>>,
+    registering: Mutex<()>,
+}
+
+impl Coherence {
+    pub fn new(namespace: Namespace) -> Self {
+        Self {
+            namespace,
+            tags: TagTable::default(),
+            stripes: (0..STRIPES).map(|_| AtomicU32::new(0)).collect(),
+            hasher: RandomState::default(),
+            caches: ArcSwap::default(),
+            registering: Mutex::new(()),
+        }
+    }
+
+    /// `Types` is the cache's key and value types, as a pair.
+    pub fn register<Types: 'static>(
+        &self,
+        name: &str,
+        cache: Weak<dyn AnyCache>,
+    ) -> Result<(), Error> {
+        let _alone = self.registering.lock();
+        let mut caches = HashMap::clone(&self.caches.load());
+        let new =
+            Registered { types: TypeId::of::<Types>(), type_names: type_name::<Types>(), cache };
+        match caches.insert(name.as_bytes().into(), new) {
+            Some(old) if old.types != TypeId::of::<Types>() => Err(Error::config(format!(
+                "cache `{name}` holds {}, not {}; give one of them another name",
+                old.type_names,
+                type_name::<Types>()
+            ))),
+            Some(old) if old.cache.strong_count() > 0 => Err(Error::config(format!(
+                "cache `{name}` already has a loader; clone its handle, or pick another name"
+            ))),
+            _ => {
+                self.caches.store(Arc::new(caches));
+                Ok(())
+            }
+        }
+    }
+
+    pub fn caches(&self) -> Vec<Arc<dyn AnyCache>> {
+        self.caches.load().values().filter_map(|registered| registered.cache.upgrade()).collect()
+    }
+
+    pub fn cache_names(&self) -> Vec<String> {
+        let caches = self.caches.load();
+        let live = caches.iter().filter(|(_, registered)| registered.cache.strong_count() > 0);
+        live.map(|(name, _)| String::from_utf8_lossy(name).into_owned()).collect()
+    }
+
+    fn cache(&self, name: &[u8]) -> Option<Arc<dyn AnyCache>> {
+        self.caches.load().get(name)?.cache.upgrade()
+    }
+
+    fn stripe(&self, name: &[u8]) -> usize {
+        self.hasher.hash_one(name) as usize % STRIPES
+    }
+
+    pub fn mark(&self, name: &[u8]) -> Mark {
+        let stripe = self.stripe(name);
+        Mark { stripe: stripe as u32, count: self.stripes[stripe].load(Ordering::SeqCst) }
+    }
+
+    pub fn undisturbed(&self, mark: Mark) -> bool {
+        self.stripes[mark.stripe as usize].load(Ordering::SeqCst) == mark.count
+    }
+
+    /// Keeps reads that are under way from storing what they find.
+    pub fn disturb(&self, name: &[u8]) {
+        self.stripes[self.stripe(name)].fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// A reader checks its mark under the lock that it stores under, and this disturbs the mark
+    /// before it takes that lock. So either the copy is never stored, or it is removed here.
+    pub fn changed(&self, name: &[u8], news: News) {
+        self.disturb(name);
+        match self.namespace.parse(name) {
+            Some(Named::Entry { cache, key, .. }) => {
+                self.cache(cache).inspect(|cache| cache.entry_changed(name, key, news));
+            }
+            Some(Named::Page { cache, index }) => {
+                self.cache(cache).inspect(|cache| cache.page_changed(index));
+            }
+            Some(Named::Tag | Named::ClearTag) => self.tags.revoke(name, news),
+            None => {}
+        }
+    }
+
+    pub fn flushed(&self) {
+        for cache in self.caches() {
+            cache.drop_copies();
+            cache.wake_flights();
+        }
+    }
+
+    pub fn links_changed(&self) {
+        self.caches().iter().for_each(|cache| cache.wake_flights());
+    }
+}

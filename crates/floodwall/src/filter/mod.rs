@@ -1,0 +1,222 @@
+//! The Bloom filter. A wrong "absent" is a wrong result, so any doubt about a page means "maybe".
+
+mod page;
+mod rebuild;
+
+pub(crate) use page::KeyHash;
+
+use crate::{
+    cache::Context,
+    clock::{Micros, micros},
+    error::{BoxError, Error, require},
+    key::Name,
+    redis::{Redis, Unavailable},
+    stats::FilterStats,
+    tags::AskedTags,
+    trust::Basis,
+};
+use futures_util::stream::BoxStream;
+use page::{PAGES, Page};
+use parking_lot::Mutex;
+use std::{sync::Arc, time::Duration};
+use tokio::sync::{Notify, watch};
+
+/// The size and upkeep of a Bloom filter.
+#[derive(Clone, Copy, Debug)]
+pub struct BloomFilter {
+    expected_keys: u64,
+    false_positive_rate: f64,
+    rebuild_every: Micros,
+}
+
+impl BloomFilter {
+    /// A filter for about this many keys. It grows if there turn out to be more.
+    pub fn expecting(keys: u64) -> Self {
+        Self {
+            expected_keys: keys,
+            false_positive_rate: 0.01,
+            rebuild_every: micros(Duration::from_secs(600)),
+        }
+    }
+
+    /// The share of junk keys that get through. Default: 0.01.
+    #[must_use]
+    pub fn false_positive_rate(self, rate: f64) -> Self {
+        Self { false_positive_rate: rate, ..self }
+    }
+
+    /// How often the keys are scanned again. A row inserted without an invalidation is found within
+    /// twice this. Default: 10 minutes.
+    #[must_use]
+    pub fn rebuild_every(self, interval: Duration) -> Self {
+        Self { rebuild_every: micros(interval), ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        require(
+            self.expected_keys <= 1_000_000_000,
+            "a Bloom filter can expect at most 1,000,000,000 keys",
+        )?;
+        require(
+            (1e-9..=0.5).contains(&self.false_positive_rate),
+            "`false_positive_rate` must be from 1e-9 to 0.5, such as 0.01",
+        )?;
+        let (second, year) = (Duration::from_secs(1), Duration::from_secs(365 * 86_400));
+        require(
+            (micros(second)..=micros(year)).contains(&self.rebuild_every),
+            "`rebuild_every` must be from 1 s to a year",
+        )
+    }
+
+    fn lifetime(&self) -> Micros {
+        2 * self.rebuild_every
+    }
+}
+
+pub(crate) type KeySource =
+    Box<dyn Fn() -> BoxStream<'static, Result<KeyHash, BoxError>> + Send + Sync>;
+
+/// A page as this process may use it.
+#[derive(Clone)]
+enum View {
+    Usable(Arc<Page>),
+    /// Built by another schema version, whose rows may differ. Left alone while it lasts.
+    Foreign(Arc<Page>),
+    Missing,
+}
+
+impl View {
+    fn page(&self) -> Option<&Page> {
+        match self {
+            Self::Usable(page) | Self::Foreign(page) => Some(page),
+            Self::Missing => None,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Slot {
+    copy: Option<(View, Arc<Basis>)>,
+    /// Without Redis: the keys added since the running rebuild began.
+    log: Option<Vec<KeyHash>>,
+}
+
+pub(crate) struct Filter {
+    settings: BloomFilter,
+    source: KeySource,
+    names: Vec<Name>,
+    slots: Box<[Mutex<Slot>]>,
+    /// A lookup found a page missing, old or overfull.
+    wanted: Notify,
+    stats: watch::Sender<FilterStats>,
+}
+
+impl Filter {
+    pub fn new(settings: BloomFilter, source: KeySource, cache: &Context) -> Self {
+        Self {
+            settings,
+            source,
+            names: (0..PAGES)
+                .map(|index| cache.wall.coherence.namespace.filter(&cache.clear_tag, index))
+                .collect(),
+            slots: (0..PAGES).map(|_| Mutex::default()).collect(),
+            wanted: Notify::new(),
+            stats: watch::Sender::default(),
+        }
+    }
+
+    pub fn stats(&self) -> FilterStats {
+        self.stats.borrow().clone()
+    }
+
+    pub async fn built(&self) {
+        let _ = self.stats.subscribe().wait_for(|stats| stats.built).await;
+    }
+
+    fn copied(&self, index: usize, now: Micros) -> Option<View> {
+        self.slots[index]
+            .lock()
+            .copy
+            .as_ref()
+            .filter(|(_, basis)| now < basis.until())
+            .map(|(view, _)| view.clone())
+    }
+
+    fn view_rules_out(&self, view: &View, hash: KeyHash, now: Micros) -> bool {
+        let page = view.page().filter(|page| now < page.built_at + self.settings.lifetime());
+        if page.is_none_or(|page| page.count > page.capacity) {
+            self.wanted.notify_one();
+        }
+        matches!(view, View::Usable(_)) && page.is_some_and(|page| !page.may_contain(hash))
+    }
+
+    /// Whether the key surely has no row. `None` if only Redis can tell.
+    pub fn rules_out_locally(&self, hash: KeyHash, now: Micros) -> Option<bool> {
+        self.copied(hash.page.into(), now).map(|view| self.view_rules_out(&view, hash, now))
+    }
+
+    pub async fn rules_out(&self, cache: &Context, hash: KeyHash) -> bool {
+        let view = self.view(cache, hash.page.into()).await;
+        view.is_ok_and(|view| self.view_rules_out(&view, hash, cache.now()))
+    }
+
+    async fn view(&self, cache: &Context, index: usize) -> Result<View, Unavailable> {
+        match (self.copied(index, cache.now()), &cache.wall.redis) {
+            (Some(view), _) => Ok(view),
+            (None, Some(redis)) => self.fetch(cache, redis, index).await,
+            (None, None) => Ok(View::Missing),
+        }
+    }
+
+    async fn fetch(
+        &self,
+        cache: &Context,
+        redis: &Redis,
+        index: usize,
+    ) -> Result<View, Unavailable> {
+        let (name, clear_tag) = (&self.names[index], std::slice::from_ref(&cache.clear_tag));
+        let mark = redis.coherence.mark(name);
+        let read = redis.read(name);
+        let tags = AskedTags::new(redis, clear_tag, cache.reuse(true), cache.now());
+        let reply = read.reply(redis, name).await?;
+        let tokens = tags.tokens(redis, clear_tag).await?;
+        let page = reply.bytes().and_then(|bytes| Page::decode(bytes, reply.offset()));
+        let view =
+            match page.filter(|page| !page.bits.is_empty() && Some(page.stamp) == tokens.stamp) {
+                Some(page) if page.schema_version == cache.policy.schema.version => {
+                    View::Usable(page.into())
+                }
+                Some(page) => View::Foreign(page.into()),
+                None => View::Missing,
+            };
+        let mut slot = self.slots[index].lock();
+        if let Some(tags) = tokens.copies.filter(|_| redis.coherence.undisturbed(mark)) {
+            slot.copy = Some((view.clone(), Basis::new(reply.voucher().clone(), tags)));
+        }
+        Ok(view)
+    }
+
+    /// This process invalidated a key, whose row may be new.
+    pub fn note(&self, cache: &Context, hash: KeyHash) {
+        const MAX_LOG: usize = 4096;
+        cache.wall.coherence.disturb(&self.names[usize::from(hash.page)]);
+        let mut slot = self.slots[usize::from(hash.page)].lock();
+        slot.log.take_if(|log| {
+            log.push(hash);
+            log.len() > MAX_LOG
+        });
+        if let Some((View::Usable(page), _)) = &mut slot.copy
+            && !page.may_contain(hash)
+        {
+            Arc::make_mut(page).insert(hash);
+        }
+    }
+
+    pub fn drop_page(&self, index: u8) {
+        self.slots[usize::from(index)].lock().copy = None;
+    }
+
+    pub fn drop_pages(&self) {
+        (0..=u8::MAX).for_each(|index| self.drop_page(index));
+    }
+}

@@ -1,0 +1,209 @@
+//! Keeps a filter built: one process at a time scans the keys, and no concurrent add is lost.
+//!
+//! 1. Every page starts a log of adds.
+//! 2. The scan runs. A row announced before step 1 was committed before it, so the scan sees it.
+//! 3. Each page is replaced and its log applied, in one step.
+
+use super::{
+    Filter, View,
+    page::{PAGES, Page},
+};
+use crate::{
+    cache::Context,
+    clock::{ENDLESS, MILLISECOND, Micros, SECOND, duration},
+    entry::new_token,
+    error::BoxError,
+    redis::{Redis, Unavailable},
+    stats::FilterStats,
+    tags::Tokens,
+    trust::{Basis, Voucher},
+};
+use futures_util::{FutureExt, StreamExt, future::try_join_all};
+use std::{panic::AssertUnwindSafe, sync::Arc};
+use tokio::time::{sleep, timeout};
+
+/// How long an unfinished build's pages outlast their usual lifetime.
+const MAX_SCAN: Micros = 3600 * SECOND;
+
+enum Setback {
+    /// Redis is down, or another process is building.
+    Later,
+    Source(BoxError),
+}
+
+impl From<Unavailable> for Setback {
+    fn from(_: Unavailable) -> Self {
+        Self::Later
+    }
+}
+
+enum Survey {
+    GoodUntil(Micros),
+    Rebuild { keys: u64 },
+}
+
+impl Filter {
+    pub async fn keep_built(self: Arc<Self>, cache: Arc<Context>) {
+        let mut failures = 0;
+        loop {
+            let started = cache.now();
+            let outcome = self.maintain(&cache).await;
+            // However often the filter is voided, the database scans at most a fifth of the time.
+            let rest = (4 * (cache.now() - started))
+                .clamp(100 * MILLISECOND, self.settings.rebuild_every / 2);
+            match outcome {
+                Ok(good_until) => {
+                    failures = 0;
+                    sleep(duration(rest)).await;
+                    let _ =
+                        timeout(duration(good_until - cache.now()), self.wanted.notified()).await;
+                }
+                Err(Setback::Later) => sleep(duration(rest.max(500 * MILLISECOND))).await,
+                Err(Setback::Source(error)) => {
+                    if failures == 0 {
+                        tracing::warn!(cache = cache.name, %error, "the Bloom filter's key source failed");
+                    }
+                    sleep(duration(rest.max(SECOND << failures))).await;
+                    failures = (failures + 1).min(5);
+                }
+            }
+        }
+    }
+
+    /// Returns when to look again.
+    async fn maintain(&self, cache: &Context) -> Result<Micros, Setback> {
+        let keys = match self.survey(cache).await? {
+            Survey::GoodUntil(until) => return Ok(until),
+            Survey::Rebuild { keys } => keys,
+        };
+        match &cache.wall.redis {
+            Some(redis) => self.rebuild_alone(cache, redis).await?,
+            None => self.rebuild_in_memory(cache, keys).await?,
+        }
+        Ok(match self.survey(cache).await? {
+            Survey::GoodUntil(until) => until,
+            Survey::Rebuild { .. } => cache.now(),
+        })
+    }
+
+    async fn survey(&self, cache: &Context) -> Result<Survey, Unavailable> {
+        let views = try_join_all((0..PAGES).map(|index| self.view(cache, index))).await?;
+        let pages: Vec<_> = views.iter().filter_map(View::page).collect();
+        let total = |field: fn(&Page) -> u64| pages.iter().map(|page| field(page)).sum::<u64>();
+        let (keys, capacity) =
+            (total(|page| page.count.into()), total(|page| page.capacity.into()));
+        let due_at =
+            pages.iter().map(|page| page.built_at).min().unwrap_or(0) + self.settings.rebuild_every;
+        let built = pages.len() == PAGES;
+        self.stats.send_replace(FilterStats {
+            built,
+            keys,
+            bytes: total(|page| page.bits.len() as u64),
+        });
+        if built && keys <= capacity && cache.now() < due_at {
+            return Ok(Survey::GoodUntil(due_at));
+        }
+        let expected = self.settings.expected_keys;
+        Ok(Survey::Rebuild {
+            keys: if keys > expected { (keys + keys / 4).min(2_000_000_000) } else { expected },
+        })
+    }
+
+    async fn scan(&self, cache: &Context, keys: u64, stamp: u64) -> Result<Vec<Page>, Setback> {
+        let blank = Page::sized(keys, self.settings.false_positive_rate);
+        let mut pages = vec![blank.built(cache.policy.schema.version, stamp, cache.now()); PAGES];
+        let patience = duration(cache.policy.load_timeout);
+        let scan = async {
+            let mut chunks = (self.source)().ready_chunks(1024);
+            while let Some(chunk) = timeout(patience, chunks.next())
+                .await
+                .map_err(|_| "it gave no key within `load_timeout`")?
+            {
+                for hash in chunk {
+                    let hash = hash?;
+                    pages[usize::from(hash.page)].insert(hash);
+                }
+                // A source that is always ready must not keep the heartbeat from running.
+                tokio::task::yield_now().await;
+            }
+            Ok(())
+        };
+        AssertUnwindSafe(scan)
+            .catch_unwind()
+            .await
+            .unwrap_or_else(|_| Err("it panicked".into()))
+            .map_err(Setback::Source)?;
+        Ok(pages)
+    }
+
+    async fn rebuild_in_memory(&self, cache: &Context, keys: u64) -> Result<(), Setback> {
+        let clear_tag = cache.wall.coherence.tags.local(std::slice::from_ref(&cache.clear_tag));
+        let basis = Basis::new(Voucher::Until(ENDLESS), clear_tag);
+        self.slots.iter().for_each(|slot| slot.lock().log = Some(Vec::new()));
+        for (slot, mut page) in self.slots.iter().zip(self.scan(cache, keys, 0).await?) {
+            let mut slot = slot.lock();
+            if let Some(log) = slot.log.take() {
+                log.into_iter().for_each(|hash| page.insert(hash));
+                slot.copy = Some((View::Usable(page.into()), basis.clone()));
+            }
+        }
+        Ok(())
+    }
+
+    /// The lock only saves work. Each page's own build token keeps two rebuilds from mixing.
+    async fn rebuild_alone(&self, cache: &Context, redis: &Redis) -> Result<(), Setback> {
+        let lock = redis.coherence.namespace.filter(&cache.clear_tag, "lock");
+        let (token, lease) = (new_token().to_be_bytes(), cache.wall.lease);
+        if !redis.swap(&lock, None, &token, lease).await? {
+            return Err(Setback::Later);
+        }
+        let hold = async {
+            loop {
+                sleep(duration(lease / 3)).await;
+                if !matches!(redis.swap(&lock, Some(&token), &token, lease).await, Ok(true)) {
+                    return Err(Setback::Later);
+                }
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = self.rebuild_in_redis(cache, redis) => outcome,
+            lost = hold => lost,
+        };
+        redis.swap(&lock, Some(&token), b"", lease).await?;
+        outcome
+    }
+
+    async fn rebuild_in_redis(&self, cache: &Context, redis: &Redis) -> Result<(), Setback> {
+        // The lock's last holder may have just done the work.
+        self.drop_pages();
+        let Survey::Rebuild { keys } = self.survey(cache).await? else { return Ok(()) };
+        let tokens = Tokens::ensure(
+            redis,
+            std::slice::from_ref(&cache.clear_tag),
+            ENDLESS,
+            cache.reuse(false),
+        )
+        .await?;
+        let offset = redis.read(&cache.clear_tag).reply(redis, &cache.clear_tag).await?.offset();
+        let (build, blank, lifetime) =
+            (new_token(), Page::default().encode(0), self.settings.lifetime());
+        let begun = try_join_all(
+            self.names
+                .iter()
+                .map(|name| redis.begin_page(name, build, &blank, lifetime + MAX_SCAN)),
+        )
+        .await?;
+        if begun.contains(&false) {
+            return Err(Setback::Later);
+        }
+        for (name, page) in self
+            .names
+            .iter()
+            .zip(self.scan(cache, keys, tokens.stamp.ok_or(Setback::Later)?).await?)
+        {
+            redis.commit_page(name, build, &page.encode(offset), lifetime).await?;
+        }
+        self.drop_pages();
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! A flight's fill: storing a loaded value wherever it is still valid, and answering.
+
+use super::{
+    Answer, Want,
+    drive::Member,
+    load::{Claim, Outset},
+};
+use crate::{
+    Key,
+    cached::Source,
+    clock::{ENDLESS, Micros},
+    entry::{HEADER_LEN, Header, State, Times},
+    local::LocalCopy,
+    redis::{Fill, Unavailable},
+    stats::Count,
+    tags::Tokens,
+    trust::{Voucher, Witness},
+};
+use std::sync::{Arc, atomic::Ordering::SeqCst};
+use xxhash_rust::xxh3::xxh3_64;
+
+/// A load's result, kept by its flight until a look shows whether later waiters may have it.
+pub(super) struct Held<V> {
+    pub copy: Arc<LocalCopy<V>>,
+    pub witness: Option<Witness>,
+    pub invalidations: u64,
+}
+
+/// What a loaded value can rest on.
+enum Grounds {
+    /// It is valid while `signals.news` stays at `news`, and from then on while `voucher` holds.
+    Redis {
+        voucher: Option<Voucher>,
+        tokens: Tokens,
+        id: u64,
+        news: u64,
+        private: bool,
+    },
+    Alone,
+    /// It was invalidated while it loaded.
+    Void,
+}
+
+impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K, V> {
+    pub(super) async fn fill(
+        &mut self,
+        claim: Claim,
+        outset: Outset,
+        value: Option<V>,
+        load_time: Micros,
+    ) {
+        let core = self.core.clone();
+        let cache = &core.cache;
+        core.backoff.clear(&self.address.name);
+        let (mut entry, state) = core.encode(value.as_ref());
+        let encoded_len = entry.len() - HEADER_LEN;
+        let mut times =
+            cache.policy.times(value.is_none(), cache.now(), load_time, fastrand::f64());
+        if value.is_some() && cache.policy.refresh_every.is_some() {
+            // On Redis's clock, so that every process gives a key the same moment.
+            let offset = if let Claim::Lease { offset, .. } = claim { offset } else { 0 };
+            times = cache
+                .policy
+                .scheduled(times, (xxh3_64(&self.address.name) >> 8) as Micros - offset);
+        }
+
+        let starved = matches!(claim, Claim::Private { starved: true, .. });
+        let grounds = match claim {
+            Claim::Lease { token, offset, tokens, .. } => {
+                self.store(&mut entry, state, times, token, offset, tokens).await
+            }
+            Claim::Private { id, voucher, tokens, .. } => Grounds::Redis {
+                voucher: Some(voucher),
+                tokens,
+                id,
+                news: self.news_seen,
+                private: true,
+            },
+            Claim::Alone => Grounds::Alone,
+        };
+
+        let copy_on = |basis| {
+            LocalCopy::new(self.address.local_key(), value.map(Arc::new), encoded_len, times, basis)
+        };
+        let not_invalidated = || self.signals.invalidations.load(SeqCst) == outset.invalidations;
+        // A read that was sent before the fill must not put the older value back.
+        cache.wall.coherence.disturb(&self.address.name);
+        let (copy, witness, settled) = match grounds {
+            Grounds::Redis { voucher, tokens, id, news, private } => {
+                let witness = tokens.stamp.map(|stamp| Witness { id, stamp });
+                let basis = voucher
+                    .zip(tokens.copies)
+                    .map(|(voucher, tags)| cache.basis(voucher, tags, witness.filter(|_| private)));
+                let copy = copy_on(basis.clone().unwrap_or_else(|| cache.no_basis.clone()));
+                if basis.is_none()
+                    || !core.local.insert(&copy, || self.signals.news.load(SeqCst) == news)
+                {
+                    core.local.remove(self.address.text());
+                }
+                (copy, witness, !starved)
+            }
+            Grounds::Alone => {
+                let shared = cache.wall.redis.is_some();
+                let until = if shared { cache.now() + cache.wall.outage_ttl } else { ENDLESS };
+                let copy = copy_on(cache.basis(Voucher::Until(until), outset.local_tags, None));
+                core.local.insert(&copy, not_invalidated);
+                if shared {
+                    core.note_outage_load(
+                        &self.key,
+                        &self.address,
+                        self.signals.callers.load(SeqCst),
+                    );
+                }
+                (copy, None, !shared && not_invalidated())
+            }
+            Grounds::Void => (copy_on(cache.no_basis.clone()), None, false),
+        };
+
+        self.reschedule(&copy);
+        self.signals.owed.store(false, SeqCst);
+        self.held = Some(Held { copy: copy.clone(), witness, invalidations: outset.invalidations });
+        self.signals.loading.store(false, SeqCst);
+        // These readers arrived before the load began, so its result is theirs whatever came since.
+        self.answer(
+            |want: Want| settled || want.is_read(),
+            &Ok(Answer { copy, source: Source::Loader, stale: false }),
+        );
+    }
+
+    async fn store(
+        &self,
+        entry: &mut Vec<u8>,
+        state: State,
+        times: Times,
+        token: u64,
+        offset: Micros,
+        tokens: Tokens,
+    ) -> Grounds {
+        let cache = &self.core.cache;
+        let Some(redis) = &cache.wall.redis else { return Grounds::Alone };
+        if state == State::Unstorable {
+            entry.truncate(HEADER_LEN);
+        }
+        let header = Header {
+            state,
+            lease: 0,
+            lease_until: 0,
+            id: token,
+            times,
+            stamp: tokens.stamp.unwrap_or(0),
+            schema: cache.policy.schema,
+        };
+        entry[..HEADER_LEN].copy_from_slice(&header.encode(offset));
+        let news = self.signals.news.load(SeqCst);
+        match redis
+            .fill(&self.address.name, token, entry, cache.policy.lifetime(state, &times))
+            .await
+        {
+            Ok(Fill::Stored(voucher)) => {
+                // The fill's own push is the one piece of news that does not outdate it.
+                let news = news + u64::from(matches!(voucher, Some(Voucher::Tracked(_))));
+                Grounds::Redis {
+                    voucher,
+                    tokens,
+                    id: token,
+                    news,
+                    private: state == State::Unstorable,
+                }
+            }
+            Ok(Fill::Refused) => {
+                cache.counters.add(Count::RefusedFill);
+                Grounds::Void
+            }
+            Err(Unavailable) => {
+                // Redis may be full, and then it can still delete the lease.
+                let _ =
+                    redis.release(&self.address.name, crate::redis::Takeover::Replace, token).await;
+                Grounds::Alone
+            }
+        }
+    }
+}

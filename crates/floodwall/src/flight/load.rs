@@ -1,0 +1,280 @@
+//! A flight's load: permit, lease, loader.
+
+use super::{
+    Want,
+    drive::{Member, Step, launch, signalled},
+    look::Plan,
+    nesting::Load,
+};
+use crate::{
+    Key,
+    budget::{Admission, Demand, Permit},
+    cache::Core,
+    clock::{Micros, duration},
+    entry::{Header, new_token},
+    error::{Error, ErrorKind},
+    redis::{Redis, Takeover, Unavailable},
+    stats::Count,
+    tags::Tokens,
+    trust::{TagCopies, Voucher},
+};
+use futures_util::{FutureExt, future::join_all};
+use std::{
+    any::Any,
+    convert::Infallible,
+    panic::AssertUnwindSafe,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
+use tokio::time::{sleep, timeout};
+use tracing::Instrument;
+
+/// The right to load, with what was noted beforehand to judge the result by.
+pub(super) enum Claim {
+    Lease { token: u64, how: Takeover, offset: Micros, tokens: Tokens },
+    Private { id: u64, voucher: Voucher, starved: bool, tokens: Tokens },
+    Alone,
+}
+
+/// What this process knew when a load began.
+pub(super) struct Outset {
+    pub invalidations: u64,
+    pub local_tags: TagCopies,
+}
+
+pub(super) async fn load<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static>(
+    group: &mut Vec<Member<K, V>>,
+    admission: &mut Admission,
+) {
+    let core = group[0].core.clone();
+    let mut resting = false;
+    for member in group.iter_mut() {
+        if let Some(error) = core.backoff.resting(&member.address.name, core.cache.now()) {
+            member.fail(error);
+            resting = true;
+        }
+    }
+    if resting {
+        return;
+    }
+    let Some(permit) = admit(&core, group, admission).await else { return };
+
+    group.retain_mut(Member::cover);
+    let claims = join_all(group.iter_mut().map(Member::claim)).await;
+    let mut lost = claims.iter().map(Option::is_none);
+    // Those who lost go on alone, so a batch never waits for a lease while it holds one.
+    launch(group.extract_if(.., |_| lost.next() == Some(true)));
+    let claims: Vec<_> = claims.into_iter().flatten().collect();
+    if group.is_empty() {
+        return;
+    }
+
+    let outsets: Vec<_> = group.iter_mut().map(Member::begin_load).collect();
+    let (loaded, load_time) = call_loader(&core, group, &claims, permit).await;
+    let members = group.iter_mut().zip(claims);
+    match loaded {
+        Ok(values) => {
+            let results = members.zip(outsets).zip(values);
+            join_all(results.map(|(((member, claim), outset), value)| {
+                member.fill(claim, outset, value, load_time)
+            }))
+            .await;
+        }
+        Err(error) => {
+            _ = join_all(members.map(|(member, claim)| member.abandon(claim, error.clone()))).await
+        }
+    }
+}
+
+/// Waits for a permit. Gives way to a new look when there is news, since a peer may have filled.
+async fn admit<K, V>(
+    core: &Core<K, V>,
+    group: &mut [Member<K, V>],
+    admission: &mut Admission,
+) -> Option<Arc<Permit>> {
+    const POLL: Duration = Duration::from_millis(500);
+    let cache = &core.cache;
+    let refusal = loop {
+        let mut demand = Demand {
+            callers: 0,
+            keys: group.len(),
+            patience: cache.policy.wait_timeout,
+            lenders: Vec::new(),
+        };
+        for signals in group.iter().map(|member| &member.signals) {
+            demand.callers = demand.callers.max(signals.callers.load(SeqCst));
+            demand.lenders.extend(signals.lenders.lock().iter().map(|load| load.permit.clone()));
+        }
+        if cache.wall.abort.is_cancelled() || (demand.callers == 0 && cache.wall.is_closing()) {
+            break Some(Error::shut_down());
+        }
+        tokio::select! {
+            biased;
+            admitted = admission.wait(&cache.wall.budget, cache.lane.as_ref(), demand) => match admitted {
+                Ok(permit) => return Some(permit),
+                Err(reason) => {
+                    group.iter().for_each(|_| cache.counters.add(Count::Rejection));
+                    break Some(Error::new(ErrorKind::Overloaded, format!("cache `{}` did not load: {reason}", cache.name)));
+                }
+            },
+            () = cache.wall.abort.cancelled() => {}
+            () = signalled(group) => if group.iter().any(Member::must_look) { break None },
+            () = sleep(POLL), if group.iter().any(|member| member.polls.is_some()) => break None,
+        }
+    };
+    for member in group {
+        match &refusal {
+            Some(error) => member.fail(error.clone()),
+            None => member.step = Step::Look,
+        }
+    }
+    None
+}
+
+async fn call_loader<K: Clone, V>(
+    core: &Core<K, V>,
+    group: &[Member<K, V>],
+    claims: &[Claim],
+    permit: Arc<Permit>,
+) -> (Result<Vec<Option<V>>, Error>, Micros) {
+    let cache = &core.cache;
+    let keys = group.iter().map(|member| member.key.clone()).collect();
+    let load = Load {
+        permit: permit.clone(),
+        flights: group.iter().map(|member| member.signals.clone()).collect(),
+    };
+    let span = tracing::info_span!(parent: &group[0].span, "floodwall.load", cache = cache.name, keys = group.len());
+    let call = AssertUnwindSafe(load.run(core.loaders.call(keys))).catch_unwind().instrument(span);
+    let failed = |cause| {
+        Error::caused_by(
+            ErrorKind::Load,
+            format!("the loader of cache `{}` failed", cache.name),
+            cause,
+        )
+    };
+    let limit = duration(cache.policy.load_timeout);
+
+    cache.counters.add(Count::Load);
+    let started = cache.now();
+    let loaded = tokio::select! {
+        biased;
+        called = timeout(limit, call) => match called {
+            Ok(Ok(loaded)) => loaded.map_err(failed),
+            Ok(Err(panic)) => Err(failed(panic_message(&*panic).into())),
+            Err(_) => Err(Error::new(ErrorKind::LoadTimeout, format!("the loader of cache `{}` ran past `load_timeout` ({limit:?})", cache.name))),
+        },
+        () = cache.wall.abort.cancelled() => Err(Error::shut_down()),
+        never = keep_renewing(core, group, claims) => match never {},
+    };
+    let load_time = cache.now() - started;
+    permit.spend(load_time);
+    cache.counters.load_took(&cache.name, load_time);
+    if loaded.is_err() {
+        cache.counters.add(Count::LoadError);
+    }
+    (loaded, load_time)
+}
+
+fn panic_message(panic: &(dyn Any + Send)) -> String {
+    let text = panic
+        .downcast_ref::<&str>()
+        .copied()
+        .or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    format!("it panicked: {}", text.unwrap_or("no message"))
+}
+
+/// Part of the load's own future, so that no renewal can outlive it.
+async fn keep_renewing<K, V>(
+    core: &Core<K, V>,
+    group: &[Member<K, V>],
+    claims: &[Claim],
+) -> Infallible {
+    let wall = &core.cache.wall;
+    let Some(redis) = &wall.redis else { return std::future::pending().await };
+    loop {
+        sleep(duration(wall.lease / 3)).await;
+        let renewals = group.iter().zip(claims).filter_map(|(member, claim)| match *claim {
+            Claim::Lease { token, offset, .. } => Some(redis.renew(
+                &member.address.name,
+                token,
+                wall.clock.now() + wall.lease + offset,
+                wall.lease,
+            )),
+            _ => None,
+        });
+        join_all(renewals).await;
+    }
+}
+
+impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K, V> {
+    /// `None` if the flight has to look again.
+    async fn claim(&mut self) -> Option<Claim> {
+        let Step::Load(plan) = std::mem::replace(&mut self.step, Step::Look) else { return None };
+        let wall = self.core.cache.wall.clone();
+        let (Some(redis), false) = (&wall.redis, matches!(plan, Plan::Alone)) else {
+            return Some(Claim::Alone);
+        };
+        if let Ok(claim) = self.claim_in(redis, plan).await {
+            return claim;
+        }
+        self.go_alone();
+        matches!(std::mem::replace(&mut self.step, Step::Look), Step::Load(_))
+            .then_some(Claim::Alone)
+    }
+
+    async fn claim_in(&self, redis: &Redis, plan: Plan) -> Result<Option<Claim>, Unavailable> {
+        let cache = &self.core.cache;
+        let tokens = Tokens::ensure(
+            redis,
+            &self.address.tags,
+            cache.policy.tag_lifetime(),
+            cache.reuse(true),
+        )
+        .await?;
+        Ok(match plan {
+            Plan::Alone => Some(Claim::Alone),
+            Plan::Private { id, voucher, starved } => {
+                Some(Claim::Private { id, voucher, starved, tokens })
+            }
+            Plan::Lease { how, seen, header, offset } => {
+                let (token, lease_until) = (new_token(), cache.now() + cache.wall.lease);
+                let header = match header {
+                    Some(header) => Header { lease: token, lease_until, ..header },
+                    None => Header::lease_only(token, lease_until, cache.policy.schema),
+                };
+                let won = redis
+                    .acquire(
+                        &self.address.name,
+                        how,
+                        &seen,
+                        &header.encode(offset),
+                        cache.wall.lease,
+                    )
+                    .await?;
+                won.then_some(Claim::Lease { token, how, offset, tokens })
+            }
+        })
+    }
+
+    fn begin_load(&mut self) -> Outset {
+        self.cover_regardless();
+        self.signals.loading.store(true, SeqCst);
+        if self.wanted(Want::is_read) {
+            self.signals.on_miss.store(true, SeqCst);
+        }
+        Outset {
+            invalidations: self.signals.invalidations.load(SeqCst),
+            local_tags: self.core.cache.wall.coherence.tags.local(&self.address.tags),
+        }
+    }
+
+    async fn abandon(&mut self, claim: Claim, error: Error) {
+        if let (Some(redis), Claim::Lease { token, how, .. }) = (&self.core.cache.wall.redis, claim)
+        {
+            // If this fails, the lease runs out by itself.
+            let _ = redis.release(&self.address.name, how, token).await;
+        }
+        self.core.backoff.failed(&self.address.name, &error, self.core.cache.now());
+        self.fail(error);
+    }
+}

@@ -1,0 +1,209 @@
+//! A flight's look: answer whom the entry can answer, then decide what the rest need.
+
+use super::{
+    Answer, Want,
+    drive::{Member, Step},
+};
+use crate::{
+    Key,
+    cache::{Asked, Interest, Purpose, Sighting},
+    cached::Source,
+    clock::{MILLISECOND, Micros},
+    entry::{HEADER_LEN, Header, State},
+    error::{Error, ErrorKind},
+    local::LocalCopy,
+    policy::{Standing, Verdict},
+    redis::Takeover,
+    stats::Count,
+    trust::{Voucher, Witness},
+};
+use std::sync::{Arc, atomic::Ordering::SeqCst};
+
+/// After this many awaited leases end without a value, a process loads for itself. Under constant
+/// invalidation, the process furthest from Redis would otherwise never win one.
+const MAX_FRUITLESS_WAITS: u32 = 2;
+
+/// How a load is to be made.
+pub(super) enum Plan {
+    /// Under the lease, if the entry still starts with `seen`.
+    Lease { how: Takeover, seen: Vec<u8>, header: Option<Header>, offset: Micros },
+    /// For this process alone. The result holds while the entry keeps its `id`.
+    Private { id: u64, voucher: Voucher, starved: bool },
+    /// Without Redis.
+    Alone,
+}
+
+impl Plan {
+    pub fn create(offset: Micros) -> Self {
+        Self::Lease { how: Takeover::Create, seen: Vec::new(), header: None, offset }
+    }
+}
+
+impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K, V> {
+    pub(super) fn ask(&mut self) -> Option<Asked> {
+        self.news_seen = self.signals.news.load(SeqCst);
+        self.core.cache.ask(&self.address, Purpose::Confirm)
+    }
+
+    pub(super) async fn look(&mut self, asked: Option<Asked>) {
+        let core = self.core.clone();
+        if core.cache.wall.abort.is_cancelled() {
+            return self.fail(Error::shut_down());
+        }
+        let sighting = core.sight(&self.address, asked).await;
+        let found = match &sighting {
+            Some(sighting) => self.confirmed_copy(sighting),
+            None => self.unconfirmed_copy(),
+        };
+        let readable = found.is_some();
+        if let Some((copy, source)) = found {
+            self.serve(copy, source);
+        }
+        if !self.background && !self.wanted(|_| true) {
+            return;
+        }
+        match sighting {
+            Some(sighting) => self.decide(&sighting, readable),
+            None => self.go_alone(),
+        }
+    }
+
+    /// The value that Redis holds, or one loaded here whose entry has not changed since.
+    fn confirmed_copy(&self, sighting: &Sighting) -> Option<(Arc<LocalCopy<V>>, Source)> {
+        let witness = sighting.witness();
+        let confirmed = |seen: Option<Witness>| seen.is_some() && seen == witness;
+        let held = self
+            .held
+            .as_ref()
+            .filter(|held| confirmed(held.witness))
+            .map(|held| (held.copy.clone(), Source::Loader));
+        let local = || self.core.local.get_surely(self.address.local_key());
+        let private = || {
+            local().filter(|copy| confirmed(copy.basis.witness)).map(|copy| (copy, Source::Local))
+        };
+        if let Some((copy, source)) = held.or_else(private) {
+            if copy.basis.until() <= sighting.now {
+                let private = witness.filter(|_| {
+                    !matches!(sighting.verdict, Verdict::Ours(..)) || copy.basis.witness.is_some()
+                });
+                self.core.keep(sighting, private, |basis| copy.rebased(basis));
+            }
+            return Some((copy, source));
+        }
+        match sighting.verdict {
+            Verdict::Ours(times, _) => {
+                self.core.decode(&self.address, sighting, times).map(|copy| (copy, Source::Redis))
+            }
+            // Redis reads but will not write. The copy made without it is all that there is.
+            _ => local()
+                .filter(|copy| copy.basis.is_alone() && sighting.now < copy.basis.until())
+                .map(|copy| (copy, Source::Loader)),
+        }
+    }
+
+    /// With no Redis to ask, it is enough that no invalidation is known.
+    fn unconfirmed_copy(&self) -> Option<(Arc<LocalCopy<V>>, Source)> {
+        let held = self
+            .held
+            .as_ref()
+            .filter(|held| held.invalidations == self.signals.invalidations.load(SeqCst));
+        let held = held.map(|held| (held.copy.clone(), Source::Loader));
+        let found = held.or_else(|| {
+            Some((self.core.local.get_surely(self.address.local_key())?, Source::Local))
+        });
+        found.filter(|(copy, _)| self.core.cache.now() < copy.basis.until())
+    }
+
+    /// Tells `refresh_every` when the key is next due, and of any interest in it.
+    pub(super) fn reschedule(&self, copy: &LocalCopy<V>) {
+        let interest = match () {
+            () if self.wanted(|want| want == Want::Warm) => Interest::Warmed,
+            () if self.wanted(Want::is_read) => Interest::Read,
+            () => Interest::None,
+        };
+        self.core.note(&self.key, &self.address, copy, interest);
+    }
+
+    fn serve(&mut self, copy: Arc<LocalCopy<V>>, source: Source) {
+        let standing = self.core.standing(&copy, self.core.cache.now());
+        self.reschedule(&copy);
+        self.background = match standing {
+            Standing::Fresh => false,
+            _ => self.background || (standing <= Standing::Stale && self.wanted(Want::is_read)),
+        };
+        let satisfied = |want| match want {
+            Want::Value | Want::ValueOrBusy => standing <= Standing::Stale,
+            Want::Warm => standing <= Standing::Due,
+            Want::Reload => standing == Standing::Fresh,
+        };
+        if standing <= Standing::Stale {
+            self.awaited = (0, 0);
+        }
+        self.answer(satisfied, &Ok(Answer { copy, source, stale: standing == Standing::Stale }));
+    }
+
+    fn decide(&mut self, sighting: &Sighting, readable: bool) {
+        let (reply, header) = (&sighting.reply, sighting.header);
+        self.polls = matches!(reply.voucher(), Voucher::Until(_))
+            .then(|| self.polls.map_or(0, |polls| polls + 1));
+        let private = |header: Header, starved| {
+            Step::Load(Plan::Private { id: header.id, voucher: reply.voucher().clone(), starved })
+        };
+        self.step = match header.map(|header| (header, header.leased_until(sighting.now))) {
+            Some((header, _)) if sighting.verdict == Verdict::Foreign => private(header, false),
+            Some((header, Some(until))) => {
+                self.meet_lease(header.lease);
+                if !self.wanted(|_| true) {
+                    Step::Look
+                } else if self.awaited.1 >= MAX_FRUITLESS_WAITS && self.wanted(Want::is_read) {
+                    self.awaited = (0, 0);
+                    private(header, true)
+                } else {
+                    let poll =
+                        self.polls.map(|polls| sighting.now + ((2 * MILLISECOND) << polls.min(5)));
+                    Step::Wait(poll.map_or(until, |poll| poll.min(until)))
+                }
+            }
+            _ => {
+                let shared = readable && matches!(sighting.verdict, Verdict::Ours(..));
+                let bytes = reply.bytes().unwrap_or_default();
+                Step::Load(Plan::Lease {
+                    how: if shared { Takeover::Share } else { Takeover::Replace },
+                    seen: bytes[..bytes.len().min(HEADER_LEN)].to_vec(),
+                    header: header.filter(|header| shared && header.state != State::Empty),
+                    offset: reply.offset(),
+                })
+            }
+        };
+    }
+
+    /// Another process is loading, which is all that a background reload wanted.
+    fn meet_lease(&mut self, lease: u64) {
+        self.background = false;
+        self.answer(|want| want == Want::ValueOrBusy, &Err(self.core.cache.busy()));
+        self.awaited = match self.awaited {
+            (0, _) => {
+                if self.wanted(Want::is_read) {
+                    self.core.cache.counters.add(Count::Coalesced);
+                }
+                (lease, 0)
+            }
+            (awaited, fruitless) => (lease, fruitless + u32::from(awaited != lease)),
+        };
+    }
+
+    /// Plans a load without Redis, or fails the flight if the settings or its purpose rule that out.
+    pub(super) fn go_alone(&mut self) {
+        let cache = &self.core.cache;
+        self.polls = None;
+        // A background load could store nothing that lasts.
+        if cache.wall.redis.is_some()
+            && !(self.wanted(Want::is_read) && cache.wall.admit_outage_load())
+        {
+            cache.counters.add(Count::Rejection);
+            let message = format!("Redis is down, so cache `{}` did not load", cache.name);
+            return self.fail(Error::new(ErrorKind::RedisDown, message));
+        }
+        self.step = Step::Load(Plan::Alone);
+    }
+}

@@ -1,0 +1,216 @@
+//! Flights: one task per key and process gets the value, detached from the callers who want it.
+//!
+//! A flight repeats three steps until no one is waiting: *look* at Redis, *wait* for another
+//! process's lease, or *load*. It answers a caller only from a look or a load that began after that
+//! caller arrived, so an invalidation that returned before the call cannot be missed.
+
+mod backoff;
+mod drive;
+mod fill;
+mod load;
+mod loaders;
+mod look;
+mod nesting;
+
+pub(crate) use backoff::Backoff;
+pub(crate) use drive::{Member, launch};
+pub(crate) use loaders::Loaders;
+pub(crate) use nesting::inside_loader;
+
+use crate::{cached::Source, coherence::News, error::Error, key::Name, local::LocalCopy};
+use foldhash::HashMap;
+use nesting::{Lending, Load};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
+};
+use tokio::sync::{Notify, SetOnce};
+
+/// What a waiter will settle for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Want {
+    /// Anything that may be served.
+    Value,
+    /// The same, or `Busy` if another process is loading.
+    ValueOrBusy,
+    /// An entry that is not due: `refresh` has just made the old one so.
+    Reload,
+    /// A fresh entry in the shared tier, at background priority.
+    Warm,
+}
+
+impl Want {
+    fn is_read(self) -> bool {
+        matches!(self, Self::Value | Self::ValueOrBusy)
+    }
+}
+
+pub(crate) struct Answer<V> {
+    pub copy: Arc<LocalCopy<V>>,
+    pub source: Source,
+    pub stale: bool,
+}
+
+impl<V> Clone for Answer<V> {
+    fn clone(&self) -> Self {
+        Self { copy: self.copy.clone(), ..*self }
+    }
+}
+
+/// Waiters who arrived between the same two steps of a flight, and so get the same answer.
+type Round<V> = Arc<SetOnce<Result<Answer<V>, Error>>>;
+type Rounds<V> = SmallVec<[(Want, Round<V>); 2]>;
+
+/// What the rest of the process can tell a flight, and see of it.
+#[derive(Default)]
+struct Signals {
+    /// Pushes for the key, local invalidations and changes of link.
+    news: AtomicU64,
+    invalidations: AtomicU64,
+    /// Waiters other than warm-up, which sets the flight's priority.
+    callers: AtomicUsize,
+    waiters: AtomicUsize,
+    /// The key has no value to serve, so a new caller need not ask Redis.
+    on_miss: AtomicBool,
+    loading: AtomicBool,
+    /// A caller left with a stale value, and the load must still happen.
+    owed: AtomicBool,
+    /// The loads that await this flight.
+    lenders: Mutex<Vec<Arc<Load>>>,
+    wake: Notify,
+}
+
+impl Signals {
+    fn tell(&self, news: News) {
+        if news == News::Invalidation {
+            self.invalidations.fetch_add(1, SeqCst);
+        }
+        self.news.fetch_add(1, SeqCst);
+        self.wake.notify_one();
+    }
+}
+
+struct Flight<V> {
+    signals: Arc<Signals>,
+    /// Waiters whom no step has covered yet.
+    arrived: Rounds<V>,
+}
+
+impl<V> Flight<V> {
+    fn new() -> Self {
+        Self { signals: Arc::default(), arrived: Rounds::new() }
+    }
+
+    fn join(&mut self, want: Want) -> Waiter<V> {
+        let round =
+            self.arrived.iter().find(|(wanted, _)| *wanted == want).map(|(_, round)| round.clone());
+        let round = round.unwrap_or_else(|| {
+            let round = Round::default();
+            self.arrived.push((want, round.clone()));
+            round
+        });
+        let signals = &self.signals;
+        signals.waiters.fetch_add(1, SeqCst);
+        // The budget ranks flights by powers of two.
+        if want != Want::Warm && (signals.callers.fetch_add(1, SeqCst) + 1).is_power_of_two() {
+            signals.wake.notify_one();
+        }
+        if want.is_read() {
+            signals.on_miss.store(true, SeqCst);
+        }
+        Waiter { round, want, signals: signals.clone() }
+    }
+}
+
+/// A flight that is in the table and needs a task.
+pub(crate) struct Unstarted(Arc<Signals>);
+
+/// The flights of one cache.
+pub(crate) struct Flights<V>(Mutex<HashMap<Name, Flight<V>>>);
+
+impl<V> Default for Flights<V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<V> Flights<V> {
+    pub fn len(&self) -> usize {
+        self.0.lock().len()
+    }
+
+    pub fn tell(&self, name: &[u8], news: News) {
+        self.0.lock().get(name).inspect(|flight| flight.signals.tell(news));
+    }
+
+    pub fn wake_all(&self) {
+        self.0.lock().values().for_each(|flight| flight.signals.tell(News::Push));
+    }
+
+    pub fn is_busy(&self, name: &[u8]) -> bool {
+        self.0.lock().get(name).is_some_and(|flight| {
+            flight.signals.on_miss.load(SeqCst) || flight.signals.loading.load(SeqCst)
+        })
+    }
+
+    pub fn join_if_missed(&self, name: &[u8]) -> Option<Waiter<V>> {
+        Some(
+            self.0
+                .lock()
+                .get_mut(name)
+                .filter(|flight| flight.signals.on_miss.load(SeqCst))?
+                .join(Want::Value),
+        )
+    }
+
+    pub fn join(&self, name: &Name, want: Want) -> (Waiter<V>, Option<Unstarted>) {
+        let mut flights = self.0.lock();
+        if let Some(flight) = flights.get_mut(name) {
+            return (flight.join(want), None);
+        }
+        let flight = flights.entry(name.clone()).or_insert_with(Flight::new);
+        (flight.join(want), Some(Unstarted(flight.signals.clone())))
+    }
+
+    /// A flight with no waiter, unless the key has one already or there are too many.
+    pub fn open_background(&self, name: &Name) -> Option<Unstarted> {
+        let mut flights = self.0.lock();
+        if flights.len() >= crate::budget::MAX_QUEUED_KEYS / 2 || flights.contains_key(name) {
+            return None;
+        }
+        Some(Unstarted(flights.entry(name.clone()).or_insert_with(Flight::new).signals.clone()))
+    }
+}
+
+/// One caller's place in a flight. Dropping it harms no one else.
+pub(crate) struct Waiter<V> {
+    round: Round<V>,
+    want: Want,
+    signals: Arc<Signals>,
+}
+
+impl<V> Waiter<V> {
+    pub async fn answer(&self) -> Result<Answer<V>, Error> {
+        let _lending = Lending::begin(&self.signals)?;
+        self.round.wait().await.clone()
+    }
+
+    /// Keeps the flight going in the background after this waiter is gone.
+    pub fn leave_running(&self) {
+        self.signals.owed.store(true, SeqCst);
+    }
+}
+
+impl<V> Drop for Waiter<V> {
+    fn drop(&mut self) {
+        if self.want != Want::Warm {
+            self.signals.callers.fetch_sub(1, SeqCst);
+        }
+        // The database is not asked for a row that no one wants any more.
+        if self.signals.waiters.fetch_sub(1, SeqCst) == 1 && !self.round.initialized() {
+            self.signals.wake.notify_one();
+        }
+    }
+}

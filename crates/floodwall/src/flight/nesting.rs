@@ -1,0 +1,82 @@
+//! Loaders that read from a cache: lending their permit, and finding cycles.
+
+use super::Signals;
+use crate::{
+    budget::Permit,
+    error::{Error, ErrorKind},
+};
+use std::sync::Arc;
+
+tokio::task_local! {
+    static CURRENT: Arc<Load>;
+}
+
+/// A loader call in progress.
+pub(super) struct Load {
+    pub permit: Arc<Permit>,
+    pub flights: Vec<Arc<Signals>>,
+}
+
+impl Load {
+    pub fn run<F: Future>(self, loader: F) -> impl Future<Output = F::Output> {
+        CURRENT.scope(Arc::new(self), loader)
+    }
+
+    /// Whether `flight` cannot end before this load does.
+    fn blocks(self: &Arc<Self>, flight: &Arc<Signals>) -> bool {
+        let mut blocked = vec![self.clone()];
+        let mut next = 0;
+        while let Some(load) = blocked.get(next).cloned() {
+            next += 1;
+            for own in &load.flights {
+                if Arc::ptr_eq(own, flight) {
+                    return true;
+                }
+                for lender in own.lenders.lock().iter() {
+                    if !blocked.iter().any(|known| Arc::ptr_eq(known, lender)) {
+                        blocked.push(lender.clone());
+                    }
+                }
+            }
+        }
+        false
+    }
+}
+
+pub(crate) fn inside_loader() -> bool {
+    CURRENT.try_with(|_| ()).is_ok()
+}
+
+/// A loader's wait for a flight.
+pub(super) struct Lending<'a> {
+    load: Arc<Load>,
+    flight: &'a Signals,
+}
+
+impl<'a> Lending<'a> {
+    /// `None` outside a loader.
+    pub fn begin(flight: &'a Arc<Signals>) -> Result<Option<Self>, Error> {
+        let Ok(load) = CURRENT.try_with(Arc::clone) else { return Ok(None) };
+        // The edge is added before the search, so of two loads that close a cycle together, at
+        // least one finds it.
+        flight.lenders.lock().push(load.clone());
+        let lending = Self { load, flight };
+        if lending.load.blocks(flight) {
+            let message =
+                "a loader asked, directly or through other loaders, for a key that it is loading";
+            return Err(Error::new(ErrorKind::Cycle, message));
+        }
+        flight.wake.notify_one();
+        Ok(Some(lending))
+    }
+}
+
+impl Drop for Lending<'_> {
+    fn drop(&mut self) {
+        let mut lenders = self.flight.lenders.lock();
+        if let Some(at) = lenders.iter().position(|lender| Arc::ptr_eq(lender, &self.load)) {
+            lenders.swap_remove(at);
+        }
+        self.flight.wake.notify_one();
+    }
+}

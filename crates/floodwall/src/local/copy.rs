@@ -1,0 +1,139 @@
+//! One decoded value in the local tier.
+
+use crate::{
+    clock::{MILLISECOND, Micros},
+    entry::Times,
+    trust::Basis,
+};
+use std::{
+    hash::{Hash, Hasher},
+    sync::{
+        Arc,
+        atomic::{AtomicI64, AtomicU8, AtomicU16, Ordering::Relaxed},
+    },
+};
+
+/// A key as the local tier knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LocalKey<'a> {
+    Integer(i64),
+    Text(&'a [u8]),
+}
+
+impl Hash for LocalKey<'_> {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match self {
+            Self::Integer(integer) => state.write_i64(*integer),
+            Self::Text(text) => state.write(text),
+        }
+    }
+}
+
+enum OwnedKey {
+    Integer(i64),
+    Text(Box<[u8]>),
+}
+
+/// What the table, the queues and two allocations cost for each copy.
+const OVERHEAD: usize = 176;
+/// What a user's tag costs for each copy that carries it, if no other copy does.
+const TAG_OVERHEAD: usize = 256;
+const REFRESH_RETRY: Micros = 100 * MILLISECOND;
+
+pub(crate) struct LocalCopy<V> {
+    key: OwnedKey,
+    /// `None` is a remembered absence.
+    pub value: Option<Arc<V>>,
+    pub basis: Arc<Basis>,
+    pub loaded_at: Micros,
+    due_at: AtomicI64,
+    fresh_until: Micros,
+    encoded_len: u32,
+    /// Reads since the eviction queues last looked, up to 3.
+    pub(super) uses: AtomicU8,
+    pub(super) queue: AtomicU8,
+    last_refresh_tick: AtomicU16,
+}
+
+impl<V> LocalCopy<V> {
+    pub fn new(
+        key: LocalKey,
+        value: Option<Arc<V>>,
+        encoded_len: usize,
+        times: Times,
+        basis: Arc<Basis>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            key: match key {
+                LocalKey::Integer(integer) => OwnedKey::Integer(integer),
+                LocalKey::Text(text) => OwnedKey::Text(text.into()),
+            },
+            value,
+            basis,
+            loaded_at: times.loaded_at,
+            due_at: times.due_at.into(),
+            fresh_until: times.fresh_until,
+            encoded_len: encoded_len.try_into().unwrap_or(u32::MAX),
+            uses: 0.into(),
+            queue: 0.into(),
+            last_refresh_tick: u16::MAX.into(),
+        })
+    }
+
+    /// The same value on other grounds.
+    pub fn rebased(&self, basis: Arc<Basis>) -> Arc<Self> {
+        Self::new(self.key(), self.value.clone(), self.encoded_len as usize, self.times(), basis)
+    }
+
+    #[inline]
+    pub fn key(&self) -> LocalKey<'_> {
+        match &self.key {
+            OwnedKey::Integer(integer) => LocalKey::Integer(*integer),
+            OwnedKey::Text(text) => LocalKey::Text(text),
+        }
+    }
+
+    #[inline]
+    pub fn due_at(&self) -> Micros {
+        self.due_at.load(Relaxed)
+    }
+
+    pub fn times(&self) -> Times {
+        Times { loaded_at: self.loaded_at, due_at: self.due_at(), fresh_until: self.fresh_until }
+    }
+
+    pub fn mark_due(&self) {
+        self.due_at.store(Micros::MIN, Relaxed);
+    }
+
+    /// True for one reader every [`REFRESH_RETRY`], so that the others skip the flights' lock.
+    pub fn claim_refresh(&self, now: Micros) -> bool {
+        let tick = (now / REFRESH_RETRY) as u16;
+        self.last_refresh_tick.load(Relaxed) != tick
+            && self.last_refresh_tick.swap(tick, Relaxed) != tick
+    }
+
+    /// A hot copy saturates, and from then on its readers write nothing that they share.
+    #[inline]
+    pub fn touch(&self) {
+        let uses = self.uses.load(Relaxed);
+        if uses < 3 {
+            self.uses.store(uses + 1, Relaxed);
+        }
+    }
+
+    pub fn was_read(&self) -> bool {
+        self.uses.load(Relaxed) > 0
+    }
+
+    pub(super) fn weight(&self) -> usize {
+        let key = match &self.key {
+            OwnedKey::Integer(_) => 0,
+            OwnedKey::Text(text) => text.len() + 16,
+        };
+        let tags = self.basis.tags.len().saturating_sub(1) * TAG_OVERHEAD;
+        let value = self.value.as_ref().map_or(0, |_| size_of::<V>() + self.encoded_len as usize);
+        OVERHEAD + key + tags + value
+    }
+}

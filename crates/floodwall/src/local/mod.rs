@@ -1,0 +1,178 @@
+//! The local tier: decoded values in this process, bounded by size.
+
+mod copy;
+mod eviction;
+mod table;
+
+pub(crate) use copy::{LocalCopy, LocalKey};
+pub(crate) use table::Lent;
+
+use eviction::Queues;
+use foldhash::fast::RandomState;
+use parking_lot::Mutex;
+use std::{hash::BuildHasher, sync::Arc};
+use table::Table;
+
+/// Each table grows alone, which keeps the writer's pauses short.
+const TABLES: usize = 16;
+
+pub(crate) struct LocalTier<V> {
+    tables: [Table<V>; TABLES],
+    hasher: RandomState,
+    max_bytes: usize,
+    /// Whoever holds this is the tables' one writer.
+    queues: Mutex<Queues<V>>,
+}
+
+impl<V> LocalTier<V> {
+    pub fn new(max_bytes: usize) -> Self {
+        Self {
+            tables: Default::default(),
+            hasher: RandomState::default(),
+            max_bytes,
+            queues: Mutex::default(),
+        }
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.max_bytes > 0
+    }
+
+    #[inline(always)]
+    fn place(&self, key: LocalKey) -> (&Table<V>, u64) {
+        let hash = self.hasher.hash_one(key);
+        (&self.tables[(hash >> 48) as usize % TABLES], hash)
+    }
+
+    /// Takes no lock, and so can miss a copy while its table grows.
+    #[inline(always)]
+    pub fn get(&self, key: LocalKey) -> Option<Lent<V>> {
+        let (table, hash) = self.place(key);
+        table.get(hash, key)
+    }
+
+    /// Never misses a copy that is there.
+    pub fn get_surely(&self, key: LocalKey) -> Option<Arc<LocalCopy<V>>> {
+        let _writer = self.queues.lock();
+        self.get(key).and_then(Lent::into_inner)
+    }
+
+    /// Stores the copy if `still_valid`, which is asked under the lock that removals take.
+    /// Returns whether it did.
+    pub fn insert(&self, copy: &Arc<LocalCopy<V>>, still_valid: impl FnOnce() -> bool) -> bool {
+        if !self.is_on() {
+            return false;
+        }
+        let mut queues = self.queues.lock();
+        if !still_valid() {
+            return false;
+        }
+        if copy.weight() > self.max_bytes {
+            self.evict(&mut queues, copy.key());
+            return false;
+        }
+        let (table, hash) = self.place(copy.key());
+        if let Some(replaced) = table.insert(copy.clone(), |key| self.hasher.hash_one(key)) {
+            queues.forget(&replaced, hash);
+        }
+        // Room is made first, or a large newcomer would be its own victim.
+        while queues.bytes + copy.weight() > self.max_bytes
+            && let Some((victim, unproven)) = queues.victim()
+        {
+            self.evict(&mut queues, victim.key());
+            if unproven {
+                queues.remember(self.place(victim.key()).1);
+            }
+        }
+        queues.add(copy, hash);
+        true
+    }
+
+    fn evict(&self, queues: &mut Queues<V>, key: LocalKey) {
+        let (table, hash) = self.place(key);
+        if let Some(copy) = table.remove(hash, key) {
+            queues.forget(&copy, hash);
+        }
+    }
+
+    /// Removes the copy whose key prints as `text`.
+    pub fn remove(&self, text: &[u8]) {
+        if !self.is_on() {
+            return;
+        }
+        let integer = str::from_utf8(text).ok().and_then(|text| text.parse().ok());
+        let mut queues = self.queues.lock();
+        self.evict(&mut queues, LocalKey::Text(text));
+        integer.inspect(|&integer| self.evict(&mut queues, LocalKey::Integer(integer)));
+    }
+
+    pub fn clear(&self) {
+        let mut queues = self.queues.lock();
+        queues.all().iter().for_each(|copy| self.evict(&mut queues, copy.key()));
+    }
+
+    /// Copies held, and their bytes.
+    pub fn usage(&self) -> (usize, usize) {
+        let queues = self.queues.lock();
+        (queues.len, queues.bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        entry::Times,
+        trust::{Basis, Voucher},
+    };
+    use std::collections::HashMap;
+
+    fn put(tier: &LocalTier<u64>, key: i64, value: u64) {
+        let basis = Basis::new(Voucher::Until(0), Default::default());
+        tier.insert(
+            &LocalCopy::new(LocalKey::Integer(key), Some(value.into()), 8, Times::default(), basis),
+            || true,
+        );
+    }
+
+    fn read(tier: &LocalTier<u64>, key: i64) -> Option<u64> {
+        let copy = Lent::into_inner(tier.get(LocalKey::Integer(key))?)?;
+        copy.touch();
+        copy.value.as_deref().copied()
+    }
+
+    #[test]
+    fn with_room_to_spare_it_is_a_map() {
+        let (tier, mut model) = (LocalTier::new(usize::MAX / 2), HashMap::new());
+        let mut random = fastrand::Rng::with_seed(2);
+        for step in 0..60_000 {
+            let key = random.i64(0..5_000);
+            if random.u8(0..3) == 0 {
+                tier.remove(key.to_string().as_bytes());
+                model.remove(&key);
+            } else {
+                put(&tier, key, step);
+                model.insert(key, step);
+            }
+            let probe = random.i64(0..5_000);
+            assert_eq!(read(&tier, probe), model.get(&probe).copied());
+        }
+        assert_eq!(tier.usage().0, model.len());
+        tier.clear();
+        assert_eq!(tier.usage(), (0, 0));
+    }
+
+    #[test]
+    fn a_scan_stays_within_the_cap_and_spares_hot_keys() {
+        let tier = LocalTier::new(100_000);
+        for hot in 0..100 {
+            put(&tier, hot, 0);
+            read(&tier, hot);
+        }
+        for one_off in 100..50_000 {
+            put(&tier, one_off, 0);
+            assert!(tier.usage().1 <= 100_000);
+        }
+        assert!((0..100).all(|hot| read(&tier, hot).is_some()));
+    }
+}

@@ -1,0 +1,102 @@
+//! The names of everything that Floodwall keeps in Redis.
+//!
+//! `#` and `{` cannot occur in a cache's name, so no two of these forms collide.
+
+use crate::{
+    error::{Error, ErrorKind},
+    key::{Name, name_of},
+};
+
+pub(crate) const MAX_TAG_BYTES: usize = 1024;
+
+/// `fw:<namespace>:`, the start of every name.
+#[derive(Clone)]
+pub(crate) struct Namespace(String);
+
+/// What a Redis key holds, going by its name.
+pub(crate) enum Named<'a> {
+    Entry {
+        cache: &'a [u8],
+        clear_tag: &'a [u8],
+        key: &'a [u8],
+    },
+    /// A user's tag, or the tag of all tags.
+    Tag,
+    ClearTag,
+    Page {
+        cache: &'a [u8],
+        index: u8,
+    },
+}
+
+impl Namespace {
+    pub fn new(namespace: &str) -> Result<Self, Error> {
+        check_label("namespace", namespace)?;
+        Ok(Self(format!("fw:{namespace}:")))
+    }
+
+    pub fn in_memory() -> Self {
+        Self(String::new())
+    }
+
+    /// The cache's `clear` tag. Its entries are this, `:` and the key.
+    pub fn cache(&self, cache: &str) -> Name {
+        format!("{}{cache}", self.0).as_bytes().into()
+    }
+
+    pub fn tag(&self, tag: &str) -> Result<Name, Error> {
+        name_of(format!("{}#tag:", self.0).as_bytes(), tag, MAX_TAG_BYTES).ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidKey,
+                format!("a tag is longer than {MAX_TAG_BYTES} bytes; shorten or hash it"),
+            )
+        })
+    }
+
+    /// Carried by every tagged entry, so that an overflow of queued tags can become one `DEL`.
+    pub fn all_tags(&self) -> Name {
+        format!("{}#tags", self.0).as_bytes().into()
+    }
+
+    /// Never written. It routes the heartbeat through proxies that need a key.
+    pub fn clock(&self) -> Name {
+        format!("{}#clock", self.0).as_bytes().into()
+    }
+
+    pub fn parse<'a>(&self, name: &'a [u8]) -> Option<Named<'a>> {
+        let prefix = self.0.as_bytes();
+        let rest = name.strip_prefix(prefix)?;
+        if let Some(page) = rest.strip_prefix(b"#filter:{") {
+            let (cache, index) =
+                str::from_utf8(page.strip_prefix(prefix)?).ok()?.split_once("}:")?;
+            return Some(Named::Page { cache: cache.as_bytes(), index: index.parse().ok()? });
+        }
+        Some(match rest.iter().position(|&byte| byte == b':') {
+            _ if rest.starts_with(b"#") => Named::Tag,
+            Some(end) => Named::Entry {
+                cache: &rest[..end],
+                clear_tag: &name[..prefix.len() + end],
+                key: &rest[end + 1..],
+            },
+            None => Named::ClearTag,
+        })
+    }
+
+    /// A part of the filter of the cache whose `clear` tag is `cache`. The braces put it on that
+    /// tag's shard: the filter is useless without the tag, and no other shard's death can then hold
+    /// up an invalidation.
+    pub fn filter(&self, cache: &[u8], part: impl std::fmt::Display) -> Name {
+        Name::from_vec(
+            [self.0.as_bytes(), b"#filter:{", cache, format!("}}:{part}").as_bytes()].concat(),
+        )
+    }
+}
+
+pub(crate) fn check_label(what: &str, label: &str) -> Result<(), Error> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte);
+    if (1..=128).contains(&label.len()) && label.bytes().all(allowed) {
+        return Ok(());
+    }
+    // The label is not quoted: with swapped arguments it would be a URL, password included.
+    Err(Error::config(format!("a {what} must be 1 to 128 ASCII letters, digits, `_`, `-` or `.`")))
+}

@@ -1,0 +1,208 @@
+//! A cache's settings, and the freshness decisions that follow from them. All pure.
+
+use crate::{
+    clock::{ENDLESS, Micros, SECOND},
+    entry::{Header, Schema, State, Times},
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Policy {
+    pub ttl: Micros,
+    pub jitter: f64,
+    pub absent_ttl: Micros,
+    pub stale_while_revalidate: Micros,
+    pub stale_if_error: Micros,
+    pub soft_timeout: Micros,
+    pub refresh_ahead: bool,
+    pub refresh_every: Option<Micros>,
+    pub max_refresh_keys: usize,
+    pub load_timeout: Micros,
+    pub wait_timeout: Micros,
+    pub local_max_bytes: usize,
+    pub max_key_bytes: usize,
+    pub max_value_bytes: usize,
+    pub max_batch_keys: usize,
+    pub max_concurrent_loads: Option<usize>,
+    pub schema: Schema,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            ttl: 300 * SECOND,
+            jitter: 0.1,
+            absent_ttl: 30 * SECOND,
+            stale_while_revalidate: 0,
+            stale_if_error: 0,
+            soft_timeout: SECOND,
+            refresh_ahead: true,
+            refresh_every: None,
+            max_refresh_keys: 10_000,
+            load_timeout: 10 * SECOND,
+            wait_timeout: 15 * SECOND,
+            local_max_bytes: 64 << 20,
+            max_key_bytes: 1 << 10,
+            max_value_bytes: 16 << 20,
+            max_batch_keys: 100,
+            max_concurrent_loads: None,
+            schema: Schema { version: 0, codec: 0 },
+        }
+    }
+}
+
+/// What a value is still good for, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Standing {
+    Fresh,
+    /// Fresh, and to be reloaded in the background.
+    Due,
+    /// Inside `stale_while_revalidate`.
+    Stale,
+    /// Inside `stale_if_error`.
+    LastResort,
+    Expired,
+}
+
+/// What an entry in Redis means to this cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    /// A value or a remembered absence of ours.
+    Ours(Times, Standing),
+    /// To be neither read nor overwritten: another schema's, or a value that cannot be stored.
+    Foreign,
+    Void,
+}
+
+impl Policy {
+    fn ttl_of(&self, absent: bool) -> Micros {
+        if absent { self.absent_ttl.min(self.ttl) } else { self.ttl }
+    }
+
+    /// The deadlines of a result that took `load_time` to load. `roll` is random, in `0..1`.
+    pub fn times(&self, absent: bool, now: Micros, load_time: Micros, roll: f64) -> Times {
+        let ttl = match self.ttl_of(absent) {
+            ENDLESS => ENDLESS,
+            ttl => ttl - (ttl as f64 * self.jitter * roll) as Micros,
+        };
+        // Early enough for a reload as slow as this load to finish in time.
+        let ahead = if self.refresh_ahead { (ttl / 10).max(2 * load_time).min(ttl / 2) } else { 0 };
+        Times { loaded_at: now, due_at: now + ttl - ahead, fresh_until: now + ttl }
+    }
+
+    /// Under `refresh_every`, a key is due once in each interval, at a moment set by its `phase`.
+    /// Keys that were loaded together are thus reloaded evenly.
+    pub fn scheduled(&self, times: Times, phase: Micros) -> Times {
+        let Some(interval) = self.refresh_every else { return times };
+        let next = times.loaded_at + interval - (times.loaded_at - phase).rem_euclid(interval);
+        Times { due_at: times.due_at.min(next), ..times }
+    }
+
+    pub fn standing(&self, times: &Times, absent: bool, now: Micros) -> Standing {
+        let overdue = now - times.fresh_until;
+        match () {
+            () if now < times.due_at => Standing::Fresh,
+            () if overdue < 0 => Standing::Due,
+            // Junk keys must not be kept for a stale window, least of all an endless one.
+            () if absent => Standing::Expired,
+            () if overdue < self.stale_while_revalidate => Standing::Stale,
+            () if overdue < self.stale_if_error => Standing::LastResort,
+            () => Standing::Expired,
+        }
+    }
+
+    /// `stamp` is that of the entry's tags as they are now, if they all exist.
+    pub fn judge(&self, header: &Header, stamp: Option<u64>, now: Micros) -> Verdict {
+        if header.state == State::Empty {
+            return Verdict::Void;
+        }
+        if header.schema != self.schema {
+            return if now < header.times.fresh_until { Verdict::Foreign } else { Verdict::Void };
+        }
+        if stamp != Some(header.stamp) {
+            return Verdict::Void;
+        }
+        // The writer may have had a longer TTL than ours.
+        let absent = header.state == State::Absent;
+        let loaded_at = header.times.loaded_at.min(now);
+        let fresh_until = header.times.fresh_until.min(loaded_at + self.ttl_of(absent));
+        let times = Times { loaded_at, due_at: header.times.due_at.min(fresh_until), fresh_until };
+        match (header.state, self.standing(&times, absent, now)) {
+            (State::Unstorable, Standing::Fresh) => Verdict::Foreign,
+            (State::Unstorable, _) => Verdict::Void,
+            (_, standing) => Verdict::Ours(times, standing),
+        }
+    }
+
+    fn stale_window(&self) -> Micros {
+        self.stale_while_revalidate.max(self.stale_if_error)
+    }
+
+    /// How long Redis keeps an entry.
+    pub fn lifetime(&self, state: State, times: &Times) -> Micros {
+        let window = if state == State::Value { self.stale_window() } else { 0 };
+        times.fresh_until - times.loaded_at + window
+    }
+
+    /// How long a tag must last from the start of a load to outlive that load's entry.
+    pub fn tag_lifetime(&self) -> Micros {
+        self.load_timeout + self.ttl + self.stale_window()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn policy() -> Policy {
+        Policy {
+            ttl: 1000,
+            absent_ttl: 100,
+            stale_while_revalidate: 50,
+            stale_if_error: 80,
+            ..Policy::default()
+        }
+    }
+
+    #[test]
+    fn a_value_passes_through_each_standing_in_turn() {
+        let times = policy().times(false, 0, 1, 0.0);
+        let standings =
+            [899, 900, 1000, 1050, 1080].map(|now| policy().standing(&times, false, now));
+        use Standing::*;
+        assert_eq!(standings, [Fresh, Due, Stale, LastResort, Expired]);
+    }
+
+    #[test]
+    fn an_absence_has_no_stale_window() {
+        let times = policy().times(true, 0, 1, 0.0);
+        assert_eq!(policy().standing(&times, true, 100), Standing::Expired);
+        assert_eq!(policy().lifetime(State::Absent, &times), 100);
+    }
+
+    #[test]
+    fn jitter_only_shortens() {
+        assert_eq!(
+            [0.0, 0.5, 1.0].map(|roll| policy().times(false, 0, 0, roll).fresh_until),
+            [1000, 950, 900]
+        );
+    }
+
+    #[test]
+    fn a_slow_load_is_refreshed_earlier() {
+        assert_eq!(
+            [1, 200, 900].map(|load| policy().times(false, 0, load, 0.0).due_at),
+            [900, 600, 500]
+        );
+    }
+
+    #[test]
+    fn a_writers_longer_ttl_does_not_bind_the_reader() {
+        let times = Times { loaded_at: 0, due_at: 9000, fresh_until: 9000 };
+        let header =
+            Header { state: State::Value, times, ..Header::lease_only(0, 0, policy().schema) };
+        assert!(matches!(
+            policy().judge(&header, Some(0), 2000),
+            Verdict::Ours(_, Standing::Expired)
+        ));
+    }
+}

@@ -1,0 +1,245 @@
+//! Every write that Floodwall sends. Each touches one key.
+
+use super::{Answer, Redis, Unavailable};
+use crate::{
+    clock::{ENDLESS, MILLISECOND, Micros},
+    entry::{HEADER_LEN, LEASE_AT, MAGIC, new_token},
+    trust::Voucher,
+};
+use redis::{Pipeline, Value};
+use std::sync::LazyLock;
+
+pub(super) struct Lua {
+    source: &'static str,
+    sha: LazyLock<String>,
+}
+
+macro_rules! lua {
+    ($file:literal) => {
+        Lua {
+            source: include_str!($file),
+            sha: LazyLock::new(|| redis::Script::new(include_str!($file)).get_hash().to_owned()),
+        }
+    };
+}
+
+static REPLACE: Lua = lua!("scripts/replace.lua");
+static PATCH: Lua = lua!("scripts/patch.lua");
+static PAGE: Lua = lua!("scripts/page.lua");
+
+/// Commands on one key, built anew for each attempt.
+pub(super) struct Calls<'a> {
+    pub key: &'a [u8],
+    pub pipeline: Pipeline,
+    /// The key is migrating, and each command needs an `ASKING` before it.
+    pub asking: bool,
+    /// The server does not know the script's hash.
+    pub by_source: bool,
+}
+
+impl Calls<'_> {
+    fn start(&mut self, command: &str) -> &mut Pipeline {
+        if self.asking {
+            self.pipeline.cmd("ASKING");
+        }
+        self.pipeline.cmd(command)
+    }
+
+    pub fn command(&mut self, command: &str) -> &mut Pipeline {
+        let key = self.key;
+        self.start(command).arg(key)
+    }
+
+    fn script(&mut self, lua: &Lua) -> &mut Pipeline {
+        let (command, script) =
+            if self.by_source { ("EVAL", lua.source) } else { ("EVALSHA", &**lua.sha) };
+        let key = self.key;
+        self.start(command).arg(script).arg(1).arg(key)
+    }
+
+    fn replace(&mut self, at: usize, expected: &[u8], new: &[u8], lifetime: Micros) {
+        self.script(&REPLACE).arg(at).arg(expected).arg(new).arg(milliseconds(lifetime));
+    }
+
+    fn patch(&mut self, at: usize, expected: &[u8], write_at: usize, new: &[u8], lifetime: Micros) {
+        self.script(&PATCH)
+            .arg(at)
+            .arg(expected)
+            .arg(write_at)
+            .arg(new)
+            .arg(milliseconds(lifetime));
+    }
+}
+
+/// Zero stands for no limit.
+fn milliseconds(lifetime: Micros) -> Micros {
+    if lifetime >= ENDLESS / 2 { 0 } else { lifetime / MILLISECOND + 1 }
+}
+
+fn accepted(answer: &Answer) -> bool {
+    matches!(answer.values.first(), Some(Value::Int(1) | Value::Okay))
+}
+
+/// How to take a lease, given what the key held.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Takeover {
+    /// The key was missing a moment ago. No script is needed.
+    Create,
+    /// Nothing in the key is worth keeping.
+    Replace,
+    /// Others go on reading the value.
+    Share,
+}
+
+/// What became of a fill.
+pub(crate) enum Fill {
+    /// The lease was gone.
+    Refused,
+    /// With what vouches for a local copy, unless the key has changed again already.
+    Stored(Option<Voucher>),
+}
+
+impl Redis {
+    async fn attempt(&self, name: &[u8], calls: impl Fn(&mut Calls)) -> Result<bool, Unavailable> {
+        Ok(accepted(&self.run(name, calls).await?))
+    }
+
+    /// Sets the key, if it still holds `old`. An empty `new` deletes it.
+    pub async fn swap(
+        &self,
+        name: &[u8],
+        old: Option<&[u8]>,
+        new: &[u8],
+        lifetime: Micros,
+    ) -> Result<bool, Unavailable> {
+        self.attempt(name, |calls| calls.replace(0, old.unwrap_or_default(), new, lifetime)).await
+    }
+
+    /// Writes `header`, if the entry's header is still `seen`.
+    pub async fn acquire(
+        &self,
+        name: &[u8],
+        how: Takeover,
+        seen: &[u8],
+        header: &[u8],
+        lease: Micros,
+    ) -> Result<bool, Unavailable> {
+        let answer = self.run(name, |calls| match how {
+            Takeover::Create => {
+                _ = calls.command("SET").arg(header).arg("NX").arg("PX").arg(milliseconds(lease))
+            }
+            Takeover::Replace => calls.replace(0, seen, header, lease),
+            Takeover::Share => calls.patch(0, seen, 0, header, lease),
+        });
+        let won = accepted(&answer.await?);
+        if won {
+            self.note_accepted(name);
+        }
+        Ok(won)
+    }
+
+    /// `until` is on Redis's clock.
+    pub async fn renew(
+        &self,
+        name: &[u8],
+        token: u64,
+        until: Micros,
+        lease: Micros,
+    ) -> Result<bool, Unavailable> {
+        self.attempt(name, |calls| {
+            calls.patch(LEASE_AT, &token.to_be_bytes(), LEASE_AT + 8, &until.to_be_bytes(), lease)
+        })
+        .await
+    }
+
+    pub async fn release(
+        &self,
+        name: &[u8],
+        how: Takeover,
+        token: u64,
+    ) -> Result<bool, Unavailable> {
+        let token = token.to_be_bytes();
+        let release = |calls: &mut Calls| match how {
+            Takeover::Share => calls.patch(LEASE_AT, &token, LEASE_AT, &[0; 16], ENDLESS),
+            Takeover::Create | Takeover::Replace => calls.replace(LEASE_AT, &token, b"", ENDLESS),
+        };
+        self.attempt(name, release).await
+    }
+
+    /// Stores the entry, if it still holds the lease `token`.
+    ///
+    /// The script's write ends the tracking of the key, so a read follows in the same pipeline.
+    /// The script's own push arrives between the two replies.
+    pub async fn fill(
+        &self,
+        name: &[u8],
+        token: u64,
+        entry: &[u8],
+        lifetime: Micros,
+    ) -> Result<Fill, Unavailable> {
+        let answer = self.run(name, |calls| {
+            calls.replace(LEASE_AT, &token.to_be_bytes(), entry, lifetime);
+            calls.command("GETRANGE").arg(0).arg(HEADER_LEN - 1);
+        });
+        let answer = answer.await?;
+        if !accepted(&answer) {
+            return Ok(Fill::Refused);
+        }
+        let unchanged = matches!(answer.values.get(1), Some(Value::BulkString(header)) if header[..] == entry[..HEADER_LEN]);
+        Ok(Fill::Stored(unchanged.then_some(answer.voucher)))
+    }
+
+    /// Voids the lease, makes the entry due and gives it a new id. The value stays.
+    pub(super) async fn mark_due(&self, name: &[u8]) -> Result<bool, Unavailable> {
+        let fields = [[0; 8], [0; 8], [0; 8], new_token().to_be_bytes()];
+        self.attempt(name, |calls| calls.patch(0, MAGIC, LEASE_AT, fields.as_flattened(), ENDLESS))
+            .await
+    }
+
+    pub(super) async fn delete(&self, name: &[u8]) -> Result<bool, Unavailable> {
+        self.attempt(name, |calls| _ = calls.command("DEL")).await
+    }
+
+    pub(super) async fn add_to_page(
+        &self,
+        name: &[u8],
+        hash: [u8; 8],
+    ) -> Result<bool, Unavailable> {
+        self.attempt(name, |calls| _ = calls.script(&PAGE).arg("add").arg(&hash[..])).await
+    }
+
+    pub async fn begin_page(
+        &self,
+        name: &[u8],
+        build: u64,
+        blank: &[u8],
+        lifetime: Micros,
+    ) -> Result<bool, Unavailable> {
+        self.page_step("begin", name, build, blank, lifetime).await
+    }
+
+    pub async fn commit_page(
+        &self,
+        name: &[u8],
+        build: u64,
+        page: &[u8],
+        lifetime: Micros,
+    ) -> Result<bool, Unavailable> {
+        self.page_step("commit", name, build, page, lifetime).await
+    }
+
+    async fn page_step(
+        &self,
+        step: &str,
+        name: &[u8],
+        build: u64,
+        page: &[u8],
+        lifetime: Micros,
+    ) -> Result<bool, Unavailable> {
+        let build = build.to_be_bytes();
+        self.attempt(name, |calls| {
+            _ = calls.script(&PAGE).arg(step).arg(&build[..]).arg(page).arg(milliseconds(lifetime))
+        })
+        .await
+    }
+}

@@ -1,0 +1,155 @@
+//! Connecting to one server and finding out, by trying, what it can do.
+
+use super::link::patiently;
+use crate::clock::{Micros, SECOND};
+use redis::{
+    AsyncConnectionConfig, Client, ConnectionInfo, ErrorKind, InfoDict, ProtocolVersion, PushInfo,
+    RedisError, Value, aio::MultiplexedConnection,
+};
+use std::{sync::Arc, time::Duration};
+
+pub(super) type OnPush = Arc<dyn Fn(PushInfo) + Send + Sync>;
+
+#[derive(Clone, Debug)]
+pub(super) enum Failure {
+    /// Trying again will not help: a wrong password, database number or certificate.
+    Rejected(String),
+    Down(String),
+    /// The server answered, but not as hoped. A plainer dialect may work.
+    Unsupported(String),
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (Self::Rejected(why) | Self::Down(why) | Self::Unsupported(why)) = self;
+        f.write_str(why)
+    }
+}
+
+impl From<RedisError> for Failure {
+    fn from(error: RedisError) -> Self {
+        let why = error.to_string();
+        match error.code() {
+            _ if error.kind() == ErrorKind::AuthenticationFailed => Self::Rejected(why),
+            Some("WRONGPASS" | "NOAUTH" | "NOPERM" | "DENIED") => Self::Rejected(why),
+            _ if why.contains("switch database") || why.contains("ertificate") => {
+                Self::Rejected(why)
+            }
+            _ if error.is_connection_refusal() || error.is_timeout() => Self::Down(why),
+            // A proxy's complaint about `HELLO` can quote its arguments, the password among them.
+            Some(code) => Self::Unsupported(format!("the server answered {code}")),
+            None => Self::Unsupported(why),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Dialect {
+    Resp3,
+    Resp2,
+    /// For proxies that hang up on any command without a key.
+    KeysOnly,
+}
+
+/// What the server said of itself.
+#[derive(Default)]
+pub(super) struct Facts {
+    pub tracking: bool,
+    pub has_time: bool,
+    pub cluster: bool,
+    pub replica: bool,
+    /// Changes with every restart and promotion. `None` if the server will not say.
+    pub identity: Option<String>,
+    /// If it started with data from disk: its run id, and an instant on its clock just after the start.
+    pub restarted: Option<(String, Micros)>,
+}
+
+impl Facts {
+    fn from_info(info: &InfoDict) -> Self {
+        let number = |field| info.get::<i64>(field).unwrap_or(0);
+        let run_id: Option<String> = info.get("run_id");
+        let had_disk = number("aof_enabled") > 0 || number("rdb_last_load_keys_loaded") > 0;
+        // A promoted replica has its data from a primary, whatever it once read from disk.
+        let from_disk = had_disk && number("total_net_repl_input_bytes") == 0;
+        let after_start = (number("server_time_usec") / SECOND)
+            .saturating_sub(number("uptime_in_seconds"))
+            .saturating_add(1);
+        Self {
+            cluster: number("cluster_enabled") > 0,
+            replica: info.get::<String>("role").is_some_and(|role| role != "master"),
+            identity: run_id
+                .as_ref()
+                .map(|id| format!("{id} {:?}", info.get::<String>("master_replid"))),
+            restarted: run_id
+                .filter(|_| from_disk)
+                .map(|id| (id, after_start.saturating_mul(SECOND))),
+            ..Self::default()
+        }
+    }
+}
+
+pub(super) async fn within<T>(
+    timeout: Duration,
+    step: impl Future<Output = Result<T, RedisError>>,
+) -> Result<T, Failure> {
+    Ok(patiently(timeout, step)
+        .await
+        .ok_or_else(|| Failure::Down(format!("no answer in {timeout:?}")))??)
+}
+
+/// Logs in. With `on_push`, in RESP3.
+pub(super) async fn connect(
+    info: &ConnectionInfo,
+    on_push: Option<OnPush>,
+    timeout: Duration,
+) -> Result<MultiplexedConnection, Failure> {
+    let mut config = AsyncConnectionConfig::new()
+        .set_connection_timeout(None)
+        .set_response_timeout(None)
+        .set_pipeline_buffer_size(1024);
+    let mut protocol = ProtocolVersion::RESP2;
+    if let Some(on_push) = on_push {
+        protocol = ProtocolVersion::RESP3;
+        config = config.set_push_sender(move |push| {
+            on_push(push);
+            Ok::<_, ()>(())
+        });
+    }
+    let client = Client::open(
+        info.clone().set_redis_settings(info.redis_settings().clone().set_protocol(protocol)),
+    )?;
+    within(timeout, client.get_multiplexed_async_connection_with_config(&config)).await
+}
+
+pub(super) async fn probe(
+    connection: &mut MultiplexedConnection,
+    dialect: Dialect,
+    timeout: Duration,
+) -> Result<Facts, Failure> {
+    if dialect == Dialect::KeysOnly {
+        return Ok(Facts::default());
+    }
+    let mut questions = redis::pipe();
+    questions.cmd("INFO").cmd("TIME");
+    if dialect == Dialect::Resp3 {
+        // Never `NOLOOP`: it would hide the evictions that our own commands cause.
+        questions.cmd("CLIENT").arg("TRACKING").arg("ON");
+    }
+    let answers =
+        within(timeout, connection.send_packed_commands(&questions, 0, questions.len())).await?;
+    let info: Option<InfoDict> =
+        answers.first().and_then(|info| redis::from_redis_value_ref(info).ok());
+    if info.as_ref().and_then(|info| info.get("loading")) == Some(1) {
+        return Err(Failure::Down("it is still loading its data".into()));
+    }
+    if info.as_ref().is_some_and(|info| info.contains_key(&"sentinel_masters")) {
+        return Err(Failure::Rejected(
+            "it is a Sentinel; use redis+sentinel://host:port/name".into(),
+        ));
+    }
+    Ok(Facts {
+        has_time: matches!(answers.get(1), Some(Value::Array(_))),
+        tracking: matches!(answers.get(2), Some(Value::Okay)),
+        ..info.as_ref().map(Facts::from_info).unwrap_or_default()
+    })
+}

@@ -1,0 +1,112 @@
+//! Delivers invalidations, now or as soon as Redis is back.
+
+use super::{Redis, RedisHealth, Unavailable};
+use crate::{coherence::News, filter::KeyHash, key::Name, names::Named};
+use futures_util::future::join_all;
+use std::{sync::Arc, time::Duration};
+
+/// How many are on the wire at once.
+const WINDOW: usize = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Removal {
+    Delete,
+    /// For `refresh`. A replay deletes instead.
+    MarkDue,
+}
+
+/// Queues what is left when dropped, so that a cancelled call loses nothing.
+struct Outstanding<'a> {
+    redis: &'a Redis,
+    names: &'a [Name],
+}
+
+impl Drop for Outstanding<'_> {
+    fn drop(&mut self) {
+        if !self.names.is_empty() {
+            self.redis.give_up(self.names);
+        }
+    }
+}
+
+impl Redis {
+    /// On an error, what was not delivered is queued.
+    pub async fn invalidate(&self, names: &[Name], removal: Removal) -> Result<(), Unavailable> {
+        let mut outstanding = Outstanding { redis: self, names };
+        let mut outcome = Ok(());
+        for window in names.chunks(WINDOW) {
+            self.log.sending(window, self.clock.now());
+            let delivered = join_all(window.iter().map(|name| self.deliver(name, removal))).await;
+            for (name, _) in
+                window.iter().zip(delivered).filter(|(_, delivered)| delivered.is_err())
+            {
+                self.give_up(std::slice::from_ref(name));
+                outcome = Err(Unavailable);
+            }
+            outstanding.names = &outstanding.names[window.len()..];
+        }
+        outcome
+    }
+
+    /// From here on, reads of these names avoid Redis. Then go the copies that earlier reads made.
+    fn give_up(&self, names: &[Name]) {
+        self.log.failed(names);
+        names.iter().for_each(|name| self.coherence.changed(name, News::Invalidation));
+    }
+
+    async fn deliver(&self, name: &Name, removal: Removal) -> Result<(), Unavailable> {
+        // The row may be new, and another process may have a filter even if this one has none.
+        let announce = async {
+            let namespace = &self.coherence.namespace;
+            let Some(Named::Entry { clear_tag, key, .. }) = namespace.parse(name) else {
+                return Ok(true);
+            };
+            let hash = KeyHash::of(key);
+            self.add_to_page(&namespace.filter(clear_tag, hash.page), hash.bits).await
+        };
+        let remove = async {
+            match removal {
+                Removal::Delete => self.delete(name).await,
+                Removal::MarkDue => self.mark_due(name).await,
+            }
+        };
+        let (announced, removed) = tokio::join!(biased; announce, remove);
+        announced.and(removed)?;
+        self.detours
+            .as_ref()
+            .inspect(|detours| detours.add(name, self.clock.now() + self.settings.outage_ttl));
+        // Our own push comes after the reply, too late for a read that follows this call.
+        self.coherence.changed(name, News::Invalidation);
+        Ok(())
+    }
+
+    /// Sends the queue once.
+    pub async fn replay(&self) {
+        for window in self.log.undelivered().chunks(WINDOW) {
+            let delivered =
+                join_all(window.iter().map(|(name, _)| self.deliver(name, Removal::Delete))).await;
+            for ((name, serial), _) in
+                window.iter().zip(delivered).filter(|(_, delivered)| delivered.is_ok())
+            {
+                self.log.settle(name, *serial, self.clock.now());
+            }
+        }
+    }
+}
+
+pub(super) async fn keep_replaying(redis: Arc<Redis>) {
+    loop {
+        let rest = Duration::from_millis(if redis.log.backlog() > 0 { 500 } else { 5000 });
+        let _ = tokio::time::timeout(rest, redis.log.woken()).await;
+        if redis.health() == RedisHealth::Up {
+            redis.log.forget_old(redis.clock.now());
+        }
+        if redis.health() != RedisHealth::Down {
+            redis.replay().await;
+        }
+        if redis.log.backlog() > 0 {
+            // Each new failure wakes this task, and must not have the whole queue tried again.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! One connection to one server: its pushes, its heartbeat and the trust that follows from them.
+//!
+//! A link that fails once is never used again. That is the breaker: while a node has no link, no
+//! call waits on it.
+
+use super::{
+    Answer, Redis, Unavailable,
+    handshake::{self, Dialect, Facts, Failure, OnPush},
+    reader::{BatchLimit, Reader},
+};
+use crate::{
+    clock::{Clock, Micros, SECOND},
+    coherence::{Coherence, News},
+    trust::{Trust, Voucher},
+};
+use arc_swap::ArcSwap;
+use redis::{
+    ConnectionInfo, Pipeline, PushInfo, PushKind, RedisError, Value, aio::MultiplexedConnection,
+};
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicI64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+use tokio::sync::{Notify, SetOnce};
+
+/// A timeout that is counted in steps, so that a pause of this process, during which the reply may
+/// well have arrived, uses up only one of them.
+pub(super) async fn patiently<T>(timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
+    const STEPS: u32 = 5;
+    let mut work = pin!(work);
+    for _ in 0..STEPS {
+        if let Ok(done) = tokio::time::timeout(timeout / STEPS, &mut work).await {
+            return Some(done);
+        }
+    }
+    None
+}
+
+/// The part of a link that its push callback shares.
+pub(super) struct Pulse {
+    trust: ArcSwap<Trust>,
+    failure: SetOnce<String>,
+}
+
+impl Pulse {
+    pub fn fail(&self, why: impl ToString) {
+        let _ = self.failure.set(why.to_string());
+        self.trust.load().end();
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.failure.initialized()
+    }
+
+    pub async fn failed(&self) -> &str {
+        self.failure.wait().await
+    }
+
+    pub fn trust(&self) -> Arc<Trust> {
+        self.trust.load_full()
+    }
+
+    /// Ends the trust in everything read so far.
+    pub fn start_over(&self) {
+        self.trust.swap(Trust::new(self.trust.load().until())).end();
+        if !self.is_alive() {
+            self.trust.load().end();
+        }
+    }
+
+    /// Runs on the connection's task, before any later reply is delivered.
+    fn on_push(&self, coherence: &Coherence, push: PushInfo) {
+        match (push.kind, push.data.first()) {
+            (PushKind::Invalidate, Some(Value::Array(names))) => {
+                for name in names {
+                    if let Value::BulkString(name) = name {
+                        coherence.changed(name, News::Push);
+                    }
+                }
+            }
+            (PushKind::Invalidate, _) => {
+                self.start_over();
+                coherence.flushed();
+            }
+            (PushKind::Disconnection, _) => self.fail("the connection closed"),
+            _ => {}
+        }
+    }
+}
+
+pub(super) struct Link {
+    connection: MultiplexedConnection,
+    pub pulse: Arc<Pulse>,
+    pub facts: Facts,
+    pub reader: Reader,
+    pub batch_limit: Arc<BatchLimit>,
+    /// The server said `READONLY`. Its address may lead to a new primary by now.
+    pub demoted: Notify,
+    /// Whether it refused the last lease, as a full or read-only server does.
+    pub refusing: AtomicBool,
+    /// How far the server's clock is ahead of ours.
+    offset: AtomicI64,
+    clock: Clock,
+    timeout: Duration,
+    outage_ttl: Micros,
+}
+
+impl Link {
+    /// The link is not trusted until its first heartbeat.
+    pub async fn open(redis: &Redis, info: &ConnectionInfo) -> Result<Arc<Self>, Failure> {
+        let mut opened = Self::open_in(Dialect::Resp3, redis, info).await;
+        for plainer in [Dialect::Resp2, Dialect::KeysOnly] {
+            if let Err(Failure::Unsupported(_)) = opened {
+                opened = match Self::open_in(plainer, redis, info).await {
+                    // The first failure may have been a passing one.
+                    Ok(link) => {
+                        Ok(Self::open_in(Dialect::Resp3, redis, info).await.unwrap_or(link))
+                    }
+                    failed => failed,
+                };
+            }
+        }
+        opened.inspect(Reader::start)
+    }
+
+    async fn open_in(
+        dialect: Dialect,
+        redis: &Redis,
+        info: &ConnectionInfo,
+    ) -> Result<Arc<Self>, Failure> {
+        let pulse = Arc::new(Pulse { trust: ArcSwap::new(Trust::new(0)), failure: SetOnce::new() });
+        let on_push = (dialect == Dialect::Resp3).then(|| -> OnPush {
+            let (pulse, coherence) = (pulse.clone(), redis.coherence.clone());
+            Arc::new(move |push| pulse.on_push(&coherence, push))
+        });
+        let timeout = redis.settings.timeout;
+        let mut connection = handshake::connect(info, on_push, timeout).await?;
+        let link = Self {
+            facts: handshake::probe(&mut connection, dialect, timeout).await?,
+            connection,
+            pulse,
+            reader: Reader::default(),
+            batch_limit: redis.batch_limit.clone(),
+            demoted: Notify::new(),
+            refusing: false.into(),
+            offset: 0.into(),
+            clock: redis.clock,
+            timeout,
+            outage_ttl: redis.settings.outage_ttl,
+        };
+        link.read_clock(redis).await?;
+        Ok(Arc::new(link))
+    }
+
+    /// Any failure other than the server's own error replies ends the link.
+    pub async fn send(&self, commands: &Pipeline) -> Result<Answer, Unavailable> {
+        self.exchange(commands).await.map_err(|failure| {
+            self.pulse.fail(failure);
+            Unavailable
+        })
+    }
+
+    async fn exchange(&self, commands: &Pipeline) -> Result<Answer, Failure> {
+        if let Some(why) = self.pulse.failure.get() {
+            return Err(Failure::Down(why.clone()));
+        }
+        let voucher = match self.facts.tracking {
+            true => Voucher::Tracked(self.pulse.trust()),
+            false => Voucher::Until(
+                self.pulse.trust.load().until().min(self.clock.now() + self.outage_ttl),
+            ),
+        };
+        let mut connection = self.connection.clone();
+        let values = handshake::within(
+            self.timeout,
+            connection.send_packed_commands(commands, 0, commands.len()),
+        )
+        .await?;
+        Ok(Answer { values, voucher, offset: self.offset.load(Relaxed) })
+    }
+
+    async fn read_clock(&self, redis: &Redis) -> Result<(), Failure> {
+        let mut time = redis::pipe();
+        if self.facts.has_time {
+            time.cmd("TIME");
+        } else {
+            let key = (!self.facts.cluster).then(|| redis.coherence.namespace.clock().to_vec());
+            time.cmd("EVAL").arg("return redis.call('TIME')").arg(key.iter().len()).arg(key);
+        }
+        let sent_at = self.clock.now();
+        let reply = self.exchange(&time).await?.values.swap_remove(0).extract_error()?;
+        let (seconds, micros): (u32, u32) =
+            redis::from_redis_value(reply).map_err(RedisError::from)?;
+        let server = Micros::from(seconds) * SECOND + Micros::from(micros);
+        // The server read its clock somewhere inside the round trip. A slow trip says little, so the
+        // estimate moves only as far as it must.
+        let (least, most) = (server - self.clock.now(), server - sent_at);
+        let old = self.offset.load(Relaxed);
+        self.offset
+            .store(if old == 0 { least.midpoint(most) } else { old.clamp(least, most) }, Relaxed);
+        Ok(())
+    }
+
+    /// One heartbeat. Its reply comes after every push for a change before `as_of`, so copies can
+    /// be trusted for `outage_ttl` from then.
+    pub async fn beat(&self, redis: &Redis, as_of: Micros) {
+        let trust = self.pulse.trust();
+        match self.read_clock(redis).await {
+            Ok(()) => trust.extend(as_of + self.outage_ttl),
+            Err(failure) => self.pulse.fail(failure),
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Invalidations that may have to be sent again. Bookkeeping only.
+
+use crate::{
+    clock::{Micros, SECOND},
+    key::Name,
+    names::{Named, Namespace},
+};
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use std::{
+    collections::VecDeque,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+};
+use tokio::sync::Notify;
+
+/// How many are kept, undelivered and delivered each. Beyond that a key stands for its whole cache.
+const CAPACITY: usize = 100_000;
+/// Replication is asynchronous, so a failover can lose what the old primary acknowledged.
+const RETENTION: Micros = 60 * SECOND;
+
+pub(super) struct Log {
+    namespace: Namespace,
+    state: Mutex<State>,
+    /// The number undelivered, readable without the lock.
+    backlog: AtomicUsize,
+    changed: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// With a serial number, so that a replay settles only the failure that it saw.
+    undelivered: HashMap<Name, u64>,
+    serial: u64,
+    recent: VecDeque<(Micros, Name)>,
+    /// Stand-ins for what overflowed `recent`.
+    recent_wide: HashMap<Name, Micros>,
+}
+
+impl Log {
+    pub fn new(namespace: Namespace) -> Self {
+        Self { namespace, state: Mutex::default(), backlog: 0.into(), changed: Notify::new() }
+    }
+
+    /// The tag whose invalidation covers that of `name`.
+    fn widen(&self, name: &Name) -> Name {
+        match self.namespace.parse(name) {
+            Some(Named::Entry { clear_tag, .. }) => clear_tag.into(),
+            Some(Named::Tag) => self.namespace.all_tags(),
+            _ => name.clone(),
+        }
+    }
+
+    fn queue(&self, state: &mut State, name: &Name) {
+        let fits = state.undelivered.len() < CAPACITY || state.undelivered.contains_key(name);
+        state.serial += 1;
+        state.undelivered.insert(if fits { name.clone() } else { self.widen(name) }, state.serial);
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.state.lock();
+        change(&mut state);
+        self.backlog.store(state.undelivered.len(), SeqCst);
+    }
+
+    pub fn backlog(&self) -> usize {
+        self.backlog.load(SeqCst)
+    }
+
+    /// Whether Redis may still hold what this process has invalidated under one of these names.
+    pub fn owes<'a>(&self, mut names: impl Iterator<Item = &'a Name>) -> bool {
+        self.backlog() > 0 && {
+            let state = self.state.lock();
+            names.any(|name| state.undelivered.contains_key(name))
+        }
+    }
+
+    fn remember(&self, state: &mut State, name: &Name, now: Micros) {
+        state.recent.push_back((now, name.clone()));
+        if state.recent.len() > CAPACITY
+            && let Some((sent_at, oldest)) = state.recent.pop_front()
+        {
+            state.recent_wide.insert(self.widen(&oldest), sent_at);
+        }
+    }
+
+    /// Called before the send, or a failover noticed in between would miss them.
+    pub fn sending(&self, names: &[Name], now: Micros) {
+        self.change(|state| names.iter().for_each(|name| self.remember(state, name, now)));
+    }
+
+    pub fn failed(&self, names: &[Name]) {
+        self.change(|state| names.iter().for_each(|name| self.queue(state, name)));
+        self.wake();
+    }
+
+    pub fn replay_recent(&self) {
+        self.change(|state| {
+            // What is queued already gets a new serial: its replay may be with the old primary.
+            let mut names: Vec<_> = state.undelivered.keys().cloned().collect();
+            names.extend(state.recent.drain(..).map(|(_, name)| name));
+            names.extend(state.recent_wide.drain().map(|(name, _)| name));
+            names.iter().for_each(|name| self.queue(state, name));
+        });
+        self.wake();
+    }
+
+    /// Only called while every primary is up: an outage can end in a failover however long it lasts.
+    pub fn forget_old(&self, now: Micros) {
+        let mut state = self.state.lock();
+        let old = state.recent.partition_point(|(sent_at, _)| now - sent_at > RETENTION);
+        state.recent.drain(..old);
+        state.recent_wide.retain(|_, sent_at| now - *sent_at <= RETENTION);
+    }
+
+    pub fn undelivered(&self) -> Vec<(Name, u64)> {
+        self.state.lock().undelivered.iter().map(|(name, serial)| (name.clone(), *serial)).collect()
+    }
+
+    pub fn settle(&self, name: &Name, serial: u64, now: Micros) {
+        self.change(|state| {
+            if state.undelivered.get(name) == Some(&serial) {
+                state.undelivered.remove(name);
+                self.remember(state, name, now);
+            }
+        });
+    }
+
+    pub fn wake(&self) {
+        self.changed.notify_one();
+    }
+
+    pub async fn woken(&self) {
+        self.changed.notified().await;
+    }
+}

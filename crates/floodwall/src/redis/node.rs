@@ -1,0 +1,170 @@
+//! One primary, and the task that keeps a link to it.
+
+use super::{Redis, handshake::Failure, link::Link, replica};
+use crate::clock::{MILLISECOND, duration};
+use arc_swap::ArcSwapOption;
+use redis::ConnectionInfo;
+use std::{sync::Arc, time::Duration};
+use tokio::{sync::SetOnce, time::sleep};
+use tokio_util::sync::CancellationToken;
+
+pub(super) struct Node {
+    pub info: ConnectionInfo,
+    /// `host:port`, which is safe to log.
+    pub address: String,
+    pub link: ArcSwapOption<Link>,
+    pub replica: ArcSwapOption<Link>,
+    pub first_attempt: SetOnce<Result<(), Failure>>,
+    pub retired: CancellationToken,
+}
+
+impl Node {
+    pub fn start(redis: &Arc<Redis>, info: ConnectionInfo) -> Arc<Self> {
+        let node = Arc::new(Self {
+            address: info.addr().to_string(),
+            info,
+            link: ArcSwapOption::empty(),
+            replica: ArcSwapOption::empty(),
+            first_attempt: SetOnce::new(),
+            retired: redis.stop.child_token(),
+        });
+        let (redis, kept) = (redis.clone(), node.clone());
+        redis.runtime.clone().spawn(async move {
+            tokio::select! {
+                biased;
+                () = kept.retired.cancelled() => {}
+                () = kept.keep_linked(&redis) => {}
+                () = replica::keep_linked(&redis, &kept), if redis.settings.read_from_replicas => {}
+            }
+            kept.retire();
+            redis.coherence.links_changed();
+        });
+        node
+    }
+
+    pub fn live_link(&self) -> Option<Arc<Link>> {
+        self.link.load_full().filter(|link| link.pulse.is_alive())
+    }
+
+    /// Waits only for a new node's first attempt. After a failure the answer is immediate.
+    pub async fn linked(&self) -> Option<Arc<Link>> {
+        self.first_attempt.wait().await;
+        self.live_link()
+    }
+
+    /// It is no longer a primary, though it may go on answering as one.
+    pub fn retire(&self) {
+        self.retired.cancel();
+        for link in [&self.link, &self.replica].into_iter().filter_map(|link| link.swap(None)) {
+            link.pulse.fail("it was retired");
+        }
+        let _ = self.first_attempt.set(Err(Failure::Down("it was retired".into())));
+    }
+
+    async fn keep_linked(&self, redis: &Redis) {
+        let mut identity = None;
+        let mut known_down = false;
+        let mut opened = Link::open(redis, &self.info).await;
+        loop {
+            let failure = match opened {
+                Ok(link) => {
+                    self.adopt(redis, &link, &mut identity);
+                    known_down = false;
+                    tokio::select! {
+                        why = link.pulse.failed() => Failure::Down(why.into()),
+                        never = self.beat(redis, &link) => match never {},
+                        successor = self.find_successor(redis, &link) => {
+                            opened = Ok(successor);
+                            continue;
+                        }
+                    }
+                }
+                Err(failure) => failure,
+            };
+            let was_linked = self.link.swap(None).is_some();
+            if !known_down {
+                tracing::warn!(address = self.address, reason = %failure, "Redis is down");
+                redis.coherence.links_changed();
+                redis.topology_doubt.notify_one();
+            }
+            known_down = true;
+            let _ = self.first_attempt.set(Err(failure));
+            // Jittered, so that a fleet does not return in step.
+            sleep(Duration::from_millis(if was_linked {
+                fastrand::u64(0..30)
+            } else {
+                fastrand::u64(100..300)
+            }))
+            .await;
+            opened = Link::open(redis, &self.info).await;
+        }
+    }
+
+    /// Whatever a new primary may have lost is dealt with before the first read from it.
+    fn adopt(&self, redis: &Redis, link: &Arc<Link>, identity: &mut Option<String>) {
+        let facts = &link.facts;
+        if facts.identity.is_none() || facts.identity != *identity {
+            redis.log.replay_recent();
+            identity.clone_from(&facts.identity);
+        }
+        if let Some((run_id, after_start)) = facts.restarted.as_ref().filter(|_| !facts.replica) {
+            redis.note_restart(&self.address, run_id, *after_start);
+        }
+        link.pulse.trust().extend(redis.clock.now() + redis.settings.outage_ttl);
+        self.link.swap(Some(link.clone())).inspect(|old| old.pulse.fail("it was replaced"));
+        let _ = self.first_attempt.set(Ok(()));
+        tracing::info!(address = self.address, tracking = facts.tracking, "Redis is up");
+        if facts.identity.is_none() {
+            tracing::warn!(
+                address = self.address,
+                "Redis refuses INFO, so a restart from a snapshot would go unnoticed"
+            );
+        }
+        redis.log.wake();
+        redis.topology_doubt.notify_one();
+        redis.coherence.links_changed();
+    }
+
+    async fn beat(&self, redis: &Redis, link: &Link) -> std::convert::Infallible {
+        let mut touched_at = redis.clock.now();
+        loop {
+            sleep(redis.heartbeat_interval()).await;
+            let now = redis.clock.now();
+            link.beat(redis, now).await;
+            if now - touched_at >= 1000 * MILLISECOND {
+                touched_at = now;
+                self.touch_clear_tags(redis, link).await;
+            }
+        }
+    }
+
+    /// Everyone reads these from a local copy, so to Redis's eviction they would look idle.
+    async fn touch_clear_tags(&self, redis: &Redis, link: &Link) {
+        let mut touches = redis::pipe();
+        for cache in redis.coherence.cache_names() {
+            let name = redis.coherence.namespace.cache(&cache);
+            if redis.routes.load().node(&name).is_some_and(|node| node.address == self.address) {
+                touches.cmd("TOUCH").arg(&name[..]);
+            }
+        }
+        if !touches.is_empty() {
+            let _ = link.send(&touches).await;
+        }
+    }
+
+    /// A managed service moves its address to the new primary and leaves old connections on the
+    /// replica. The old link serves hits until a better one is open.
+    async fn find_successor(&self, redis: &Redis, link: &Link) -> Arc<Link> {
+        loop {
+            link.demoted.notified().await;
+            match Link::open(redis, &self.info).await {
+                Ok(new) if !new.facts.replica && new.facts.identity != link.facts.identity => {
+                    return new;
+                }
+                Ok(same) => same.pulse.fail("it was not needed"),
+                Err(_) => {}
+            }
+            sleep(duration(500 * MILLISECOND)).await;
+        }
+    }
+}

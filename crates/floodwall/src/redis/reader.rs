@@ -1,0 +1,257 @@
+//! Reads that share a round trip.
+//!
+//! There is no timer. A read is sent at once if the link has a sender free, and otherwise joins the
+//! batch that the next free sender takes.
+
+use super::{Answer, Redis, Unavailable, link::Link};
+use crate::{clock::Micros, trust::Voucher};
+use foldhash::fast::RandomState;
+use hashbrown::{HashTable, hash_table::Entry};
+use parking_lot::Mutex;
+use redis::Value;
+use std::{
+    collections::VecDeque,
+    hash::BuildHasher,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+use tokio::sync::{Notify, SetOnce};
+
+/// With two batches in flight, Redis serves one while this process decodes the other.
+const SENDERS: usize = 2;
+const MAX_KEYS: usize = 1024;
+/// Replies are kept near this size, or large values would run a batch into `redis_timeout`.
+const TARGET_BYTES: usize = 4 << 20;
+
+type Outcome = Arc<SetOnce<Result<Answer, Unavailable>>>;
+
+#[derive(Default)]
+struct Batch {
+    names: Vec<u8>,
+    ends: Vec<usize>,
+    /// Callers of one key share its place.
+    places: HashTable<u32>,
+    outcome: Outcome,
+}
+
+fn name_at<'a>(names: &'a [u8], ends: &[usize], place: u32) -> &'a [u8] {
+    let place = place as usize;
+    &names[place.checked_sub(1).map_or(0, |before| ends[before])..ends[place]]
+}
+
+impl Batch {
+    fn with_room_for(keys: usize) -> Self {
+        Self {
+            names: Vec::with_capacity(32 * keys),
+            ends: Vec::with_capacity(keys),
+            places: HashTable::with_capacity(keys),
+            outcome: Outcome::default(),
+        }
+    }
+
+    fn add(&mut self, name: &[u8], hasher: &RandomState) -> usize {
+        let Self { names, ends, places, .. } = self;
+        let rehash = |&place: &u32| hasher.hash_one(name_at(names, ends, place));
+        match places.entry(
+            hasher.hash_one(name),
+            |&place| name_at(names, ends, place) == name,
+            rehash,
+        ) {
+            Entry::Occupied(place) => *place.get() as usize,
+            Entry::Vacant(place) => {
+                place.insert(ends.len() as u32);
+                names.extend_from_slice(name);
+                ends.push(names.len());
+                ends.len() - 1
+            }
+        }
+    }
+
+    async fn fetch(&self, link: &Link) -> Result<Answer, Unavailable> {
+        let names =
+            (0..self.ends.len() as u32).map(|place| name_at(&self.names, &self.ends, place));
+        let mut commands = redis::pipe();
+        // Even one Cluster node refuses an `MGET` across slots.
+        if link.facts.cluster || self.ends.len() == 1 {
+            names.for_each(|name| _ = commands.cmd("GET").arg(name));
+            return link.send(&commands).await;
+        }
+        let mut mget = redis::Cmd::with_capacity(self.ends.len() + 1, self.names.len() + 4);
+        mget.arg("MGET");
+        names.for_each(|name| _ = mget.arg(name));
+        let mut answer = link.send(commands.add_command(mget)).await?;
+        match answer.values.pop() {
+            Some(Value::Array(values)) => Ok(Answer { values, ..answer }),
+            _ => Err(Unavailable),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Unsent {
+    batches: VecDeque<Batch>,
+    last_len: usize,
+    closed: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Reader {
+    unsent: Mutex<Unsent>,
+    hasher: RandomState,
+    ready: Notify,
+}
+
+impl Reader {
+    pub fn start(link: &Arc<Link>) {
+        for _ in 0..SENDERS {
+            tokio::spawn(send_batches(link.clone()));
+        }
+    }
+}
+
+async fn send_batches(link: Arc<Link>) {
+    loop {
+        let batch = {
+            let mut unsent = link.reader.unsent.lock();
+            let batch = unsent.batches.pop_front();
+            match &batch {
+                Some(batch) => unsent.last_len = batch.ends.len(),
+                None if !link.pulse.is_alive() => return unsent.closed = true,
+                None => {}
+            }
+            batch
+        };
+        match batch {
+            Some(batch) => {
+                let was_alive = link.pulse.is_alive();
+                let outcome = batch.fetch(&link).await;
+                if was_alive {
+                    link.batch_limit.learn(batch.ends.len(), &outcome);
+                }
+                let _ = batch.outcome.set(outcome);
+            }
+            None => tokio::select! {
+                biased;
+                () = link.reader.ready.notified() => {}
+                _ = link.pulse.failed() => {}
+            },
+        }
+    }
+}
+
+/// How many keys a batch may have. It outlives links, so a batch that timed out is not repeated.
+pub(super) struct BatchLimit(AtomicUsize);
+
+impl Default for BatchLimit {
+    fn default() -> Self {
+        Self(256.into())
+    }
+}
+
+impl BatchLimit {
+    fn get(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+
+    fn set(&self, keys: usize) {
+        self.0.store(keys.clamp(1, MAX_KEYS), Relaxed);
+    }
+
+    fn learn(&self, keys: usize, outcome: &Result<Answer, Unavailable>) {
+        let Ok(answer) = outcome else {
+            return self.set(self.get().min(keys.div_ceil(8).max(2)));
+        };
+        let bytes: usize = answer.values.iter().filter_map(bytes_of).map(<[u8]>::len).sum();
+        // A few small values say little about the next thousand, so growth is gradual.
+        self.set((keys * TARGET_BYTES / bytes.max(1)).min(self.get() + keys));
+    }
+}
+
+fn bytes_of(value: &Value) -> Option<&[u8]> {
+    match value {
+        Value::BulkString(bytes) => Some(bytes),
+        _ => None,
+    }
+}
+
+/// A read that has its place in a batch, if its node has a link.
+pub(crate) struct PendingRead {
+    place: Option<(Outcome, usize)>,
+    /// Set until the batch that this read opened has been handed to a sender.
+    opened: Option<Arc<Link>>,
+}
+
+impl PendingRead {
+    pub(super) fn queue(link: Option<&Arc<Link>>, name: &[u8]) -> Self {
+        let mut read = Self { place: None, opened: None };
+        let Some(link) = link else { return read };
+        let mut unsent = link.reader.unsent.lock();
+        if unsent.closed {
+            return read;
+        }
+        if unsent.batches.back().is_none_or(|batch| batch.ends.len() >= link.batch_limit.get()) {
+            let batch = Batch::with_room_for(unsent.last_len);
+            unsent.batches.push_back(batch);
+            read.opened = Some(link.clone());
+        }
+        read.place = unsent
+            .batches
+            .back_mut()
+            .map(|batch| (batch.outcome.clone(), batch.add(name, &link.reader.hasher)));
+        read
+    }
+
+    /// Separate from queueing, so that all the keys of one call get into one batch.
+    pub fn send(&mut self) {
+        self.opened.take().inspect(|link| link.reader.ready.notify_one());
+    }
+
+    pub async fn reply(mut self, redis: &Redis, name: &[u8]) -> Result<Reply, Unavailable> {
+        self.send();
+        if let Some((outcome, place)) = self.place.take()
+            && let Ok(answer) = outcome.wait().await
+            && let Some(Value::BulkString(_) | Value::Nil) = answer.values.get(place)
+        {
+            return Ok(Reply { outcome, place });
+        }
+        // A redirect, or a link that was replaced. This is rare, so the future is kept off the stack.
+        let answer = Box::pin(redis.run(name, |calls| _ = calls.command("GET"))).await?;
+        Ok(Reply { outcome: Arc::new(SetOnce::new_with(Some(Ok(answer)))), place: 0 })
+    }
+}
+
+impl Drop for PendingRead {
+    fn drop(&mut self) {
+        self.send();
+    }
+}
+
+/// One key's part of a batch's answer.
+pub(crate) struct Reply {
+    outcome: Outcome,
+    place: usize,
+}
+
+impl Reply {
+    fn answer(&self) -> &Answer {
+        self.outcome
+            .get()
+            .and_then(|outcome| outcome.as_ref().ok())
+            .expect("a `Reply` is made only from an answer")
+    }
+
+    pub fn bytes(&self) -> Option<&[u8]> {
+        bytes_of(self.answer().values.get(self.place)?)
+    }
+
+    pub fn voucher(&self) -> &Voucher {
+        &self.answer().voucher
+    }
+
+    /// How far the server's clock is ahead of ours.
+    pub fn offset(&self) -> Micros {
+        self.answer().offset
+    }
+}

@@ -1,0 +1,82 @@
+//! Which primary holds which key.
+
+use super::{Redis, node::Node};
+use foldhash::HashMap;
+use redis::{ConnectionInfo, cluster_routing::Slot};
+use std::{ops::RangeInclusive, sync::Arc};
+
+/// A primary and its slots.
+pub(super) type Shard = (ConnectionInfo, Vec<RangeInclusive<u16>>);
+
+#[derive(Default)]
+pub(super) struct Routes {
+    pub primaries: Vec<Arc<Node>>,
+    /// Each primary's slots. Empty unless this is a Cluster.
+    ranges: Vec<Vec<RangeInclusive<u16>>>,
+    owners: HashMap<Slot, u16>,
+}
+
+impl Routes {
+    pub fn node(&self, name: &[u8]) -> Option<&Arc<Node>> {
+        let at = if self.owners.is_empty() { 0 } else { *self.owners.get(&Slot::for_key(name))? };
+        self.primaries.get(usize::from(at))
+    }
+
+    fn shards(&self) -> impl Iterator<Item = (&Arc<Node>, &Vec<RangeInclusive<u16>>)> {
+        self.primaries.iter().zip(&self.ranges)
+    }
+}
+
+impl Redis {
+    /// The node at an address, started if it is new. A redirect can name one that has no slots yet.
+    pub(super) fn node_at(&self, info: ConnectionInfo) -> Option<Arc<Node>> {
+        let redis = self.me.upgrade()?;
+        Some(
+            self.nodes
+                .lock()
+                .entry(info.addr().to_string())
+                .or_insert_with(|| Node::start(&redis, info))
+                .clone(),
+        )
+    }
+
+    /// Only one task calls this. `shards` are in the order of their first slots.
+    pub(super) fn set_primaries(&self, shards: Vec<Shard>) {
+        let old = self.routes.load_full();
+        let before = old.shards().map(|(node, ranges)| (node.address.clone(), ranges));
+        if before.eq(shards.iter().map(|(info, ranges)| (info.addr().to_string(), ranges))) {
+            return;
+        }
+        let mut new = Routes::default();
+        for (info, ranges) in shards {
+            let slots = ranges.iter().cloned().flatten().filter_map(Slot::new);
+            new.owners.extend(slots.map(|slot| (slot, new.primaries.len() as u16)));
+            new.primaries.extend(self.node_at(info));
+            new.ranges.push(ranges);
+        }
+        let new = Arc::new(new);
+        self.routes.store(new.clone());
+        let listed =
+            |node: &Arc<Node>| new.primaries.iter().any(|primary| Arc::ptr_eq(primary, node));
+        let retired: Vec<_> = self.nodes.lock().extract_if(|_, node| !listed(node)).collect();
+        retired.iter().for_each(|(_, node)| node.retire());
+        if old.primaries.iter().any(|node| !listed(node)) {
+            let primaries: Vec<_> = new.primaries.iter().map(|node| &node.address).collect();
+            tracing::info!(?primaries, "Redis's primaries changed");
+            // An invalidation may have gone to the old primary after its successor was first seen.
+            self.log.replay_recent();
+        }
+        // A node does not report changes to keys that have left it.
+        for (node, ranges) in old.shards() {
+            let kept = |slot| {
+                new.owners
+                    .get(&slot)
+                    .is_some_and(|&at| Arc::ptr_eq(&new.primaries[usize::from(at)], node))
+            };
+            if !ranges.iter().cloned().flatten().filter_map(Slot::new).all(kept) {
+                node.live_link().inspect(|link| link.pulse.start_over());
+            }
+        }
+        self.coherence.links_changed();
+    }
+}

@@ -1,0 +1,129 @@
+//! Follows the primary that the Sentinels name.
+//!
+//! After a failover the old primary goes on answering for some ten seconds, so only the Sentinels
+//! can tell. Each is polled, and its `+switch-master` announcement cuts the wait short.
+
+use super::{
+    Redis,
+    endpoint::{Sentinels, relocate},
+    handshake::{self, Failure, OnPush, within},
+};
+use futures_util::{StreamExt, stream};
+use redis::{ConnectionInfo, RedisError, Value, aio::MultiplexedConnection, from_redis_value};
+use std::{collections::HashMap, sync::Arc, time::Duration};
+use tokio::sync::Notify;
+
+const POLL: Duration = Duration::from_millis(400);
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Opinion {
+    /// Rises with each failover.
+    epoch: u64,
+    primary: (String, u16),
+}
+
+struct Sentinel<'a> {
+    info: &'a ConnectionInfo,
+    group: &'a str,
+    timeout: Duration,
+    connection: Option<MultiplexedConnection>,
+    announced: Arc<Notify>,
+    asked: bool,
+}
+
+impl Sentinel<'_> {
+    async fn connect(&self) -> Result<MultiplexedConnection, Failure> {
+        let announced = self.announced.clone();
+        let on_push: OnPush = Arc::new(move |push| {
+            if push.kind == redis::PushKind::Message {
+                announced.notify_one();
+            }
+        });
+        let mut connection = handshake::connect(self.info, Some(on_push), self.timeout).await?;
+        // If the ACL forbids it, polling is enough.
+        let _ = within(self.timeout, connection.subscribe("+switch-master")).await;
+        Ok(connection)
+    }
+
+    async fn next_opinion(&mut self) -> Result<Opinion, Failure> {
+        if std::mem::replace(&mut self.asked, true) {
+            let _ = tokio::time::timeout(POLL, self.announced.notified()).await;
+        }
+        let mut connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => self.connect().await?,
+        };
+        // The epoch is read first, so that a new one never comes with the old address.
+        let mut questions = redis::pipe();
+        questions.cmd("SENTINEL").arg("MASTER").arg(self.group);
+        questions.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(self.group);
+        let answers =
+            within(self.timeout, connection.send_packed_commands(&questions, 0, 2)).await?;
+        self.connection = Some(connection);
+        if let Some(Value::Nil) = answers.last() {
+            return Err(Failure::Rejected(format!(
+                "the Sentinels monitor no group named {:?}",
+                self.group
+            )));
+        }
+        let (state, primary): (HashMap<String, String>, _) =
+            from_redis_value(Value::Array(answers).extract_error()?).map_err(RedisError::from)?;
+        Ok(Opinion {
+            epoch: state.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0),
+            primary,
+        })
+    }
+}
+
+/// The newest opinion wins. An older one wins only with a majority and no dissent, as when the
+/// Sentinels were set up afresh.
+fn choose<'a>(
+    current: Option<&Opinion>,
+    opinions: &[&'a Opinion],
+    sentinels: usize,
+) -> Option<&'a Opinion> {
+    let newest = *opinions.iter().max()?;
+    let agreed =
+        2 * opinions.len() > sentinels && opinions.iter().all(|opinion| *opinion == newest);
+    (agreed || current.is_none_or(|current| newest.epoch > current.epoch)).then_some(newest)
+}
+
+pub(super) async fn watch(redis: &Redis, Sentinels { servers, group }: &Sentinels) {
+    let mut reports = stream::select_all(servers.iter().enumerate().map(|(index, info)| {
+        let sentinel = Sentinel {
+            info,
+            group,
+            timeout: redis.settings.timeout,
+            connection: None,
+            announced: Arc::default(),
+            asked: false,
+        };
+        stream::unfold(sentinel, move |mut sentinel| async move {
+            Some(((index, sentinel.next_opinion().await), sentinel))
+        })
+        .boxed()
+    }));
+    let mut latest = vec![None; servers.len()];
+    let mut current = None;
+    while let Some((index, report)) = reports.next().await {
+        if let (Err(failure), None | Some(Ok(_))) = (&report, &latest[index]) {
+            tracing::warn!(address = %servers[index].addr(), reason = %failure, "a Sentinel is down");
+        }
+        latest[index] = Some(report);
+        // At the start, all are heard first: the quickest may be out of date.
+        if latest.iter().any(Option::is_none) {
+            continue;
+        }
+        let opinions: Vec<_> = latest.iter().flatten().flatten().collect();
+        if let Some(chosen) = choose(current.as_ref(), &opinions, servers.len()) {
+            let (host, port) = &chosen.primary;
+            redis.set_primaries(vec![(relocate(&redis.endpoint.seed, host, *port), Vec::new())]);
+            current = Some(chosen.clone());
+        }
+        let rejection = latest
+            .iter()
+            .flatten()
+            .find(|report| matches!(report, Err(Failure::Rejected(_))) && current.is_none());
+        let _ = redis.discovered.set(rejection.cloned().transpose().map(drop));
+    }
+}

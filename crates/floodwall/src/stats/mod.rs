@@ -1,0 +1,142 @@
+//! What the cache is doing.
+
+mod counters;
+mod hottest;
+
+pub(crate) use counters::{Count, Counters};
+
+use serde::Serialize;
+use std::time::Duration;
+
+/// A snapshot of a [`Floodwall`](crate::Floodwall) and its caches.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The state of the shared tier.
+    pub redis: RedisHealth,
+    /// Invalidations that are queued for replay.
+    pub undelivered_invalidations: usize,
+    /// Permits in use.
+    pub loads_in_flight: usize,
+    /// Keys that wait for a permit.
+    pub loads_queued: usize,
+    /// Permits in all.
+    pub max_concurrent_loads: usize,
+    /// Whether the tighter rate of [`WhenDown::LoadAtRate`](crate::WhenDown) is in force.
+    pub outage_rate_in_force: bool,
+    /// Every live cache, by name.
+    pub caches: Vec<CacheStats>,
+}
+
+/// The state of the shared tier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RedisHealth {
+    /// This `Floodwall` is in memory.
+    NotUsed,
+    /// Every primary answers.
+    Up,
+    /// Some primaries are down, or one refuses writes.
+    Degraded,
+    /// No primary answers.
+    Down,
+}
+
+/// A snapshot of one cache in this process. Counts run from its creation.
+///
+/// Each key read counts as one of `local_hits`, `redis_hits`, `filtered` and `misses`.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct CacheStats {
+    /// The cache's name.
+    pub name: String,
+    /// Reads answered by the local tier.
+    pub local_hits: u64,
+    /// Reads answered by Redis.
+    pub redis_hits: u64,
+    /// Reads that the Bloom filter answered with "absent".
+    pub filtered: u64,
+    /// Reads that found no value to serve.
+    pub misses: u64,
+    /// Misses that shared a load which another caller or process had started.
+    pub coalesced: u64,
+    /// Answers given under `stale_while_revalidate` or `stale_if_error`.
+    pub stale_answers: u64,
+    /// Loader calls. A batch is one.
+    pub loads: u64,
+    /// Loader calls that failed, panicked or timed out.
+    pub load_errors: u64,
+    /// Loaded values that Redis did not take, because the key was invalidated or the lease lost.
+    pub refused_fills: u64,
+    /// Loaded values that were too large, or that the codec could not keep intact.
+    pub unstorable: u64,
+    /// Reads of an entry that did not decode.
+    pub decode_errors: u64,
+    /// Keys not loaded because of the budget or `when_redis_is_down`.
+    pub rejections: u64,
+    /// How long loader calls took.
+    pub load_time: Latency,
+    /// Copies in the local tier.
+    pub local_entries: usize,
+    /// Their encoded size plus overhead.
+    pub local_bytes: usize,
+    /// Keys being loaded or waited for.
+    pub flights: usize,
+    /// Keys that `refresh_every` is keeping fresh.
+    pub scheduled_keys: usize,
+    /// The most read keys of late, hottest first, by sampling.
+    pub hottest: Vec<HotKey>,
+    /// The Bloom filter, if the cache has one.
+    pub filter: Option<FilterStats>,
+}
+
+/// Percentiles, to within 1%.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Latency {
+    /// The median.
+    pub p50: Duration,
+    /// The 99th percentile.
+    pub p99: Duration,
+    /// The longest.
+    pub max: Duration,
+}
+
+/// A much-read key.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct HotKey {
+    /// The key's text, as in Redis. It is a caller's input, so escape it before you show it.
+    pub key: String,
+    /// Its estimated share of recent reads, from 0 to 1.
+    pub share: f64,
+}
+
+/// A Bloom filter, as this process last surveyed it.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct FilterStats {
+    /// Whether every page was there.
+    pub built: bool,
+    /// The keys in it.
+    pub keys: u64,
+    /// The size of its bits.
+    pub bytes: u64,
+}
+
+impl Stats {
+    pub(crate) fn publish(&self) {
+        let up = match self.redis {
+            RedisHealth::Up => 1.0,
+            RedisHealth::Degraded => 0.5,
+            RedisHealth::Down | RedisHealth::NotUsed => 0.0,
+        };
+        if self.redis != RedisHealth::NotUsed {
+            metrics::gauge!("floodwall_redis_up").set(up);
+        }
+        metrics::gauge!("floodwall_undelivered_invalidations")
+            .set(self.undelivered_invalidations as f64);
+        metrics::gauge!("floodwall_loads_in_flight").set(self.loads_in_flight as f64);
+        metrics::gauge!("floodwall_loads_queued").set(self.loads_queued as f64);
+    }
+}

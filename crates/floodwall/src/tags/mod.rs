@@ -1,0 +1,151 @@
+//! Tags. Each is a Redis key that holds a random token, and an entry is valid while the tokens that
+//! it was loaded under still stand. `clear` is a tag that every entry of a cache carries.
+
+mod tokens;
+
+pub(crate) use tokens::{AskedTags, Reuse, Tokens};
+
+use crate::{
+    clock::{ENDLESS, Micros},
+    coherence::News,
+    key::Name,
+    trust::{REVOKED, TagCopies, Trust, Voucher},
+};
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use std::sync::{
+    Arc, Weak,
+    atomic::{AtomicI64, Ordering},
+};
+use tokens::Record;
+
+/// This process's copy of a tag. The local copies of entries point at it, so one store revokes
+/// them all.
+pub(crate) struct Tag {
+    until: AtomicI64,
+    link: Option<Arc<Trust>>,
+    /// It mirrors nothing in Redis, and knows only of this process's invalidations.
+    pub is_local: bool,
+}
+
+impl Tag {
+    #[inline]
+    pub fn until(&self) -> Micros {
+        let until = self.until.load(Ordering::Acquire);
+        self.link.as_ref().map_or(until, |link| until.min(link.until()))
+    }
+
+    fn set(&self, until: Micros) {
+        self.until.store(until, Ordering::Release);
+    }
+}
+
+#[derive(Default)]
+struct Slot {
+    /// Mirrors the key in Redis.
+    shared: Option<(Weak<Tag>, Record)>,
+    /// For loads made without Redis, which have no token to go by.
+    local: Weak<Tag>,
+}
+
+impl Slot {
+    fn shared(&self) -> Option<(Arc<Tag>, Record)> {
+        let (tag, record) = self.shared.as_ref()?;
+        Some((tag.upgrade()?, *record))
+    }
+
+    fn in_use(&self) -> bool {
+        self.local.strong_count() > 0
+            || self.shared.as_ref().is_some_and(|(tag, _)| tag.strong_count() > 0)
+    }
+}
+
+/// Holds tags weakly: one lasts only as long as a local copy or a flight that carries it.
+#[derive(Default)]
+pub(crate) struct TagTable(Mutex<Slots>);
+
+#[derive(Default)]
+struct Slots {
+    by_name: HashMap<Box<[u8]>, Slot>,
+    sweep_at: usize,
+}
+
+impl Slots {
+    fn slot(&mut self, name: &[u8]) -> &mut Slot {
+        if self.by_name.len() >= self.sweep_at {
+            self.by_name.retain(|_, slot| slot.in_use());
+            self.sweep_at = 2 * self.by_name.len() + 64;
+        }
+        self.by_name.entry(name.into()).or_default()
+    }
+}
+
+impl TagTable {
+    /// The tags that a load without Redis must still hold when it ends.
+    pub fn local(&self, names: &[Name]) -> TagCopies {
+        let mut slots = self.0.lock();
+        let tag = |name: &Name| {
+            let slot = slots.slot(name);
+            slot.local.upgrade().unwrap_or_else(|| {
+                let tag =
+                    Arc::new(Tag { until: AtomicI64::new(ENDLESS), link: None, is_local: true });
+                slot.local = Arc::downgrade(&tag);
+                tag
+            })
+        };
+        names.iter().map(tag).collect()
+    }
+
+    fn trusted(&self, name: &[u8], now: Micros) -> Option<(Arc<Tag>, Record)> {
+        self.0.lock().by_name.get(name)?.shared().filter(|(tag, _)| now < tag.until())
+    }
+
+    /// Copies what Redis just said of a tag, unless news of it came meanwhile.
+    fn keep(
+        &self,
+        name: &[u8],
+        record: Record,
+        voucher: &Voucher,
+        undisturbed: impl FnOnce() -> bool,
+    ) -> Option<Arc<Tag>> {
+        let (link, until) = match voucher {
+            Voucher::Tracked(trust) => (Some(trust), ENDLESS),
+            Voucher::Until(until) => (None, *until),
+        };
+        let mut slots = self.0.lock();
+        if !undisturbed() {
+            return None;
+        }
+        let slot = slots.slot(name);
+        let tag = match slot.shared() {
+            // The push was for a longer life or a full tracking table. The entries are valid again.
+            Some((tag, old))
+                if old.token == record.token
+                    && tag.link.as_ref().map(Arc::as_ptr) == link.map(Arc::as_ptr) =>
+            {
+                tag
+            }
+            replaced => {
+                replaced.inspect(|(tag, _)| tag.set(REVOKED));
+                Arc::new(Tag { until: AtomicI64::new(until), link: link.cloned(), is_local: false })
+            }
+        };
+        tag.set(until);
+        slot.shared = Some((Arc::downgrade(&tag), record));
+        Some(tag)
+    }
+
+    fn revoke_shared(&self, name: &[u8]) {
+        self.0.lock().by_name.get(name).and_then(Slot::shared).inspect(|(tag, _)| tag.set(REVOKED));
+    }
+
+    pub fn revoke(&self, name: &[u8], news: News) {
+        let mut slots = self.0.lock();
+        let Some(slot) = slots.by_name.get_mut(name) else { return };
+        slot.shared().inspect(|(tag, _)| tag.set(REVOKED));
+        std::mem::take(&mut slot.local).upgrade().inspect(|tag| tag.set(REVOKED));
+        if news == News::Invalidation {
+            slot.shared = None;
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Reading tags' tokens from Redis, and creating those that are missing.
+
+use super::Tag;
+use crate::{
+    clock::{ENDLESS, Micros},
+    coherence::Mark,
+    entry::{Fields, new_token},
+    key::Name,
+    redis::{PendingRead, Redis, Reply, Unavailable},
+    trust::TagCopies,
+};
+use smallvec::SmallVec;
+use std::sync::Arc;
+
+const MAGIC: &[u8; 3] = b"FT\x01";
+
+/// What a tag's key holds.
+#[derive(Clone, Copy)]
+pub(super) struct Record {
+    pub token: u64,
+    /// On Redis's clock.
+    created_at: Micros,
+    /// Which restarts from disk the creator knew of.
+    restarts: u64,
+    expires_at: Micros,
+}
+
+impl Record {
+    fn decode(bytes: &[u8], offset: Micros) -> Option<Self> {
+        let mut fields = Fields(bytes.strip_prefix(MAGIC)?);
+        Some(Self {
+            token: fields.u64()?,
+            created_at: fields.instant(0)?,
+            restarts: fields.u64()?,
+            expires_at: fields.instant(offset)?,
+        })
+    }
+
+    fn encode(&self, offset: Micros) -> Vec<u8> {
+        let words =
+            [self.token, self.created_at as u64, self.restarts, (self.expires_at + offset) as u64];
+        MAGIC.iter().copied().chain(words.into_iter().flat_map(u64::to_be_bytes)).collect()
+    }
+
+    /// A snapshot can bring back entries that were invalidated after it was taken. Distrusting
+    /// every older token clears them, once for the whole fleet.
+    fn is_current(&self, redis: &Redis) -> bool {
+        let restarts = redis.restarts();
+        self.created_at >= restarts.latest || self.restarts == restarts.digest
+    }
+}
+
+/// How tags' local copies take part in a read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reuse {
+    /// Use a trusted copy, or make one.
+    Copies,
+    /// Ask Redis, and copy the answer.
+    Recheck,
+    /// The local tier is off.
+    Nothing,
+}
+
+/// The tokens of one entry's tags.
+pub(crate) struct Tokens {
+    /// Their XOR, or `None` if a tag is missing.
+    pub stamp: Option<u64>,
+    /// `None` unless every tag has a local copy.
+    pub copies: Option<TagCopies>,
+    /// Whether any token was not read from Redis just now.
+    pub reused: bool,
+}
+
+enum Ask {
+    Copied(Arc<Tag>, Record),
+    Reading(PendingRead, Mark),
+}
+
+/// Reads of tags that are queued, so that they travel with the read of their entry.
+pub(crate) struct AskedTags {
+    asks: SmallVec<[Ask; 1]>,
+    reuse: Reuse,
+}
+
+/// A tag as found, with the reply if Redis was asked.
+struct Found {
+    record: Option<Record>,
+    copy: Option<Arc<Tag>>,
+    reply: Option<Reply>,
+}
+
+impl Ask {
+    fn new(redis: &Redis, name: &[u8], reuse: Reuse, now: Micros) -> Self {
+        let copied =
+            if reuse == Reuse::Copies { redis.coherence.tags.trusted(name, now) } else { None };
+        match copied.filter(|(_, record)| record.is_current(redis)) {
+            Some((tag, record)) => Self::Copied(tag, record),
+            None => {
+                let mark = redis.coherence.mark(name);
+                Self::Reading(redis.read(name), mark)
+            }
+        }
+    }
+
+    async fn found(self, redis: &Redis, name: &[u8], reuse: Reuse) -> Result<Found, Unavailable> {
+        let (read, mark) = match self {
+            Self::Copied(tag, record) => {
+                return Ok(Found { record: Some(record), copy: Some(tag), reply: None });
+            }
+            Self::Reading(read, mark) => (read, mark),
+        };
+        let reply = read.reply(redis, name).await?;
+        let record = reply.bytes().and_then(|bytes| Record::decode(bytes, reply.offset()));
+        let record = record.filter(|record| record.is_current(redis));
+        let coherence = &redis.coherence;
+        let copy = match record {
+            _ if reuse == Reuse::Nothing => None,
+            Some(record) => {
+                coherence.tags.keep(name, record, reply.voucher(), || coherence.undisturbed(mark))
+            }
+            None => {
+                // Without tracking, this is how we learn that the tag is gone.
+                coherence.tags.revoke_shared(name);
+                None
+            }
+        };
+        Ok(Found { record, copy, reply: Some(reply) })
+    }
+}
+
+impl Tokens {
+    fn none() -> Self {
+        Self { stamp: Some(0), copies: Some(TagCopies::new()), reused: false }
+    }
+
+    fn add(&mut self, found: Found) {
+        self.stamp = self.stamp.zip(found.record).map(|(stamp, record)| stamp ^ record.token);
+        self.reused |= found.reply.is_none();
+        match (&mut self.copies, found.copy) {
+            (Some(copies), Some(copy)) => copies.push(copy),
+            _ => self.copies = None,
+        }
+    }
+
+    /// The tokens to load under. Creates missing tags and prolongs those that would not last for
+    /// `lifetime`. The first name is the `clear` tag, which never expires.
+    pub async fn ensure(
+        redis: &Redis,
+        names: &[Name],
+        lifetime: Micros,
+        reuse: Reuse,
+    ) -> Result<Self, Unavailable> {
+        let lifetimes = std::iter::once(ENDLESS).chain(std::iter::repeat(lifetime));
+        let each = names
+            .iter()
+            .zip(lifetimes)
+            .map(|(name, lifetime)| ensure_one(redis, name, lifetime, reuse));
+        let mut tokens = Self::none();
+        futures_util::future::try_join_all(each)
+            .await?
+            .into_iter()
+            .for_each(|found| tokens.add(found));
+        Ok(tokens)
+    }
+}
+
+async fn ensure_one(
+    redis: &Redis,
+    name: &[u8],
+    lifetime: Micros,
+    mut reuse: Reuse,
+) -> Result<Found, Unavailable> {
+    let mut written = None;
+    loop {
+        let now = redis.clock.now();
+        let found = Ask::new(redis, name, reuse, now).found(redis, name, reuse).await?;
+        if found.record.is_some_and(|record| record.expires_at >= (now + lifetime).min(ENDLESS / 2))
+        {
+            return Ok(found);
+        }
+        if written.is_some() {
+            // Invalidated as soon as it was written. A load under the dead token stores nothing of
+            // use, but its callers get their answer.
+            return Ok(Found { record: found.record.or(written), ..found });
+        }
+        let Some(reply) = found.reply else {
+            reuse = Reuse::Recheck;
+            continue;
+        };
+        let restarts = redis.restarts().digest;
+        let new = Record {
+            token: new_token(),
+            created_at: now + reply.offset(),
+            restarts,
+            expires_at: 0,
+        };
+        // Twice what is needed, because each prolongation costs every holder a re-read.
+        let lifetime = (2 * lifetime).min(ENDLESS);
+        let record = Record { expires_at: now + lifetime, ..found.record.unwrap_or(new) };
+        redis.swap(name, reply.bytes(), &record.encode(reply.offset()), lifetime).await?;
+        written = Some(record);
+    }
+}
+
+impl AskedTags {
+    pub fn new(redis: &Redis, names: &[Name], reuse: Reuse, now: Micros) -> Self {
+        Self { asks: names.iter().map(|name| Ask::new(redis, name, reuse, now)).collect(), reuse }
+    }
+
+    pub fn send(&mut self) {
+        for ask in &mut self.asks {
+            if let Ask::Reading(read, _) = ask {
+                read.send();
+            }
+        }
+    }
+
+    pub async fn tokens(mut self, redis: &Redis, names: &[Name]) -> Result<Tokens, Unavailable> {
+        self.send();
+        let mut tokens = Tokens::none();
+        for (ask, name) in self.asks.into_iter().zip(names) {
+            tokens.add(ask.found(redis, name, self.reuse).await?);
+        }
+        Ok(tokens)
+    }
+}

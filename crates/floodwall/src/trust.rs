@@ -1,0 +1,103 @@
+//! Why, and until when, a local copy can be believed.
+
+use crate::{
+    clock::{ENDLESS, Micros},
+    tags::Tag,
+};
+use smallvec::SmallVec;
+use std::sync::{
+    Arc,
+    atomic::{AtomicI64, Ordering},
+};
+
+/// No longer confirmed. Good only for `stale_if_error`.
+pub(crate) const LAPSED: Micros = -1;
+/// Known to be invalidated. Good for nothing.
+pub(crate) const REVOKED: Micros = Micros::MIN;
+
+/// A link's word that it has passed on every push, extended by each heartbeat.
+pub(crate) struct Trust(AtomicI64);
+
+impl Trust {
+    pub fn new(until: Micros) -> Arc<Self> {
+        Arc::new(Self(AtomicI64::new(until)))
+    }
+
+    #[inline]
+    pub fn until(&self) -> Micros {
+        self.0.load(Ordering::Acquire)
+    }
+
+    /// Has no effect once the trust has ended.
+    pub fn extend(&self, until: Micros) {
+        let _ = self.0.fetch_update(Ordering::AcqRel, Ordering::Acquire, |old| {
+            (old != LAPSED).then_some(until)
+        });
+    }
+
+    pub fn end(&self) {
+        self.0.store(LAPSED, Ordering::Release);
+    }
+}
+
+/// What vouches for something read from Redis.
+#[derive(Clone)]
+pub(crate) enum Voucher {
+    /// The link that read it, which would push a change.
+    Tracked(Arc<Trust>),
+    /// Nothing would tell us of a change, so it is believed for a fixed time.
+    Until(Micros),
+}
+
+impl Voucher {
+    #[inline]
+    pub fn until(&self) -> Micros {
+        match self {
+            Self::Tracked(trust) => trust.until(),
+            Self::Until(until) => *until,
+        }
+    }
+
+    pub fn same(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Tracked(ours), Self::Tracked(theirs)) => Arc::ptr_eq(ours, theirs),
+            (Self::Until(ours), Self::Until(theirs)) => ours == theirs,
+            _ => false,
+        }
+    }
+}
+
+/// The state of an entry and its tags in Redis. While it is unchanged, nothing invalidated the key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Witness {
+    pub id: u64,
+    pub stamp: u64,
+}
+
+pub(crate) type TagCopies = SmallVec<[Arc<Tag>; 1]>;
+
+/// Everything that a copy's validity rests on. Copies share one where they can.
+pub(crate) struct Basis {
+    pub voucher: Voucher,
+    pub tags: TagCopies,
+    /// Set for a private load, whose value Redis cannot give back.
+    pub witness: Option<Witness>,
+}
+
+impl Basis {
+    pub fn new(voucher: Voucher, tags: TagCopies) -> Arc<Self> {
+        Arc::new(Self { voucher, tags, witness: None })
+    }
+
+    /// Whether the copy was loaded without Redis.
+    pub fn is_alone(&self) -> bool {
+        self.tags.first().is_some_and(|tag| tag.is_local)
+    }
+
+    #[inline]
+    pub fn until(&self) -> Micros {
+        self.tags
+            .iter()
+            .fold(self.voucher.until().min(ENDLESS), |until, tag| until.min(tag.until()))
+    }
+}

@@ -1,0 +1,189 @@
+//! The settings that all caches share.
+
+use super::{Floodwall, MAX_LEASE, Shared, WhenDown, outage::Outage};
+use crate::{
+    budget::Budget,
+    clock::{Clock, MILLISECOND, micros},
+    coherence::Coherence,
+    error::{Error, require},
+    names::Namespace,
+    redis::{self, Certificates, Endpoint, Redis},
+};
+use std::{
+    sync::{Arc, Once},
+    time::Duration,
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+/// The settings of a [`Floodwall`].
+#[derive(Clone)]
+#[must_use]
+pub struct FloodwallBuilder {
+    url: Option<String>,
+    namespace: Option<String>,
+    certificates: Certificates,
+    max_concurrent_loads: usize,
+    max_load_rate: Option<f64>,
+    when_redis_is_down: WhenDown,
+    outage_ttl: Duration,
+    lease: Duration,
+    redis_timeout: Duration,
+    read_from_replicas: bool,
+}
+
+impl Default for FloodwallBuilder {
+    fn default() -> Self {
+        Self {
+            url: None,
+            namespace: None,
+            certificates: Certificates::default(),
+            max_concurrent_loads: 32,
+            max_load_rate: None,
+            when_redis_is_down: WhenDown::Load,
+            outage_ttl: Duration::from_secs(1),
+            lease: Duration::from_secs(2),
+            redis_timeout: Duration::from_millis(500),
+            read_from_replicas: false,
+        }
+    }
+}
+
+impl FloodwallBuilder {
+    /// Where Redis is: `redis://`, `rediss://` (feature `tls`) or `unix://` for one server or any
+    /// node of a Cluster, or `redis+sentinel://host:port,host:port/name`.
+    pub fn redis(self, url: &str) -> Self {
+        Self { url: Some(url.into()), ..self }
+    }
+
+    /// Keeps apart the services and environments that share a server. Required with Redis.
+    pub fn namespace(self, namespace: &str) -> Self {
+        Self { namespace: Some(namespace.into()), ..self }
+    }
+
+    /// Trusts this certificate authority, in PEM, instead of the system's.
+    #[cfg(feature = "tls")]
+    pub fn tls_ca(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.certificates.ca = Some(pem.into());
+        self
+    }
+
+    /// Presents this certificate and key, in PEM, to Redis.
+    #[cfg(feature = "tls")]
+    pub fn tls_client(mut self, certificate: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
+        self.certificates.client = Some((certificate.into(), key.into()));
+        self
+    }
+
+    /// The most loader calls in flight in this process, over all caches. Default: 32.
+    pub fn max_concurrent_loads(self, loads: usize) -> Self {
+        Self { max_concurrent_loads: loads, ..self }
+    }
+
+    /// The most loader calls a second in this process, over all caches. Default: no limit.
+    pub fn max_load_rate(self, per_second: f64) -> Self {
+        Self { max_load_rate: Some(per_second), ..self }
+    }
+
+    /// What a miss does while Redis is down. Default: [`WhenDown::Load`].
+    pub fn when_redis_is_down(self, policy: WhenDown) -> Self {
+        Self { when_redis_is_down: policy, ..self }
+    }
+
+    /// How long a local copy is served without confirmation from Redis. Default: 1 s.
+    pub fn outage_ttl(self, ttl: Duration) -> Self {
+        Self { outage_ttl: ttl, ..self }
+    }
+
+    /// How long others wait for a loading process that has died. A live one renews its lease.
+    /// Default: 2 s.
+    pub fn lease(self, lease: Duration) -> Self {
+        Self { lease, ..self }
+    }
+
+    /// Redis counts as down when it takes longer than this to answer. Default: 500 ms.
+    pub fn redis_timeout(self, timeout: Duration) -> Self {
+        Self { redis_timeout: timeout, ..self }
+    }
+
+    /// Serves Redis hits from replicas. Another process's invalidation can then take up to
+    /// `outage_ttl` to show; this process's own show at once. Default: off.
+    pub fn read_from_replicas(self, on: bool) -> Self {
+        Self { read_from_replicas: on, ..self }
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let is_rate = |rate: f64| (0.001..=1e9).contains(&rate);
+        require(self.max_concurrent_loads >= 1, "`max_concurrent_loads` must be at least 1")?;
+        require(
+            self.max_load_rate.is_none_or(is_rate),
+            "`max_load_rate` must be a positive number of loads a second",
+        )?;
+        require(
+            self.when_redis_is_down.rate().is_none_or(is_rate),
+            "the outage rate must be a positive number of loads a second",
+        )?;
+        require(
+            (50 * MILLISECOND..=MAX_LEASE).contains(&micros(self.lease)),
+            "`lease` must be from 50 ms to 5 minutes",
+        )?;
+        require(
+            self.redis_timeout >= Duration::from_millis(10),
+            "`redis_timeout` must be at least 10 ms",
+        )?;
+        require(self.outage_ttl >= Duration::from_millis(50), "`outage_ttl` must be at least 50 ms")
+    }
+
+    /// Checks the settings and connects. With no [`redis`](Self::redis) URL, the result is in memory.
+    ///
+    /// Fails on a bad URL or password, but not because Redis is down.
+    pub async fn connect(self) -> Result<Floodwall, Error> {
+        self.check()?;
+        let Some(url) = &self.url else { return Ok(self.without_redis()) };
+        let endpoint = Endpoint::parse(url, &self.certificates)?;
+        let namespace = self.namespace.as_deref().ok_or_else(|| {
+            Error::config("Redis needs a `namespace`, such as the service's name")
+        })?;
+        let coherence = Arc::new(Coherence::new(Namespace::new(namespace)?));
+        let settings = redis::Settings {
+            timeout: self.redis_timeout,
+            outage_ttl: micros(self.outage_ttl),
+            read_from_replicas: self.read_from_replicas,
+        };
+        let (clock, stop) = (Clock::fastest(), CancellationToken::new().drop_guard());
+        let redis =
+            Redis::connect(endpoint, settings, clock, coherence.clone(), stop.token().clone())
+                .await?;
+        Ok(self.assemble(clock, coherence, Some(redis), stop))
+    }
+
+    pub(super) fn without_redis(self) -> Floodwall {
+        let coherence = Arc::new(Coherence::new(Namespace::in_memory()));
+        self.assemble(Clock::pausable(), coherence, None, CancellationToken::new().drop_guard())
+    }
+
+    fn assemble(
+        self,
+        clock: Clock,
+        coherence: Arc<Coherence>,
+        redis: Option<Arc<Redis>>,
+        stop: DropGuard,
+    ) -> Floodwall {
+        let shared = Shared {
+            clock,
+            coherence,
+            redis,
+            budget: Budget::new(clock, self.max_concurrent_loads, self.max_load_rate),
+            lease: micros(self.lease),
+            outage_ttl: micros(self.outage_ttl),
+            outage: Outage::new(self.when_redis_is_down),
+            flights: Default::default(),
+            writes: Default::default(),
+            draining: CancellationToken::new(),
+            closing: false.into(),
+            abort: CancellationToken::new(),
+            stop,
+            publishing: Once::new(),
+        };
+        Floodwall { shared: Arc::new(shared) }
+    }
+}

@@ -1,0 +1,139 @@
+//! Invalidating keys and tags, alone or after the write that changes them.
+
+use super::Shared;
+use crate::{
+    Cache, Key,
+    coherence::News,
+    error::{Error, ErrorKind},
+    key::Name,
+    redis::Removal,
+};
+use futures_util::FutureExt;
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use tokio::sync::oneshot;
+use tracing::Instrument;
+
+/// How long after a failed write its keys are invalidated once more.
+const LATE_COMMIT: Duration = Duration::from_secs(2);
+
+impl Shared {
+    pub async fn invalidate(&self, names: &[Name], removal: Removal) -> Result<(), Error> {
+        names.iter().for_each(|name| self.coherence.changed(name, News::Invalidation));
+        let Some(redis) = &self.redis else { return Ok(()) };
+        if self.stop.token().is_cancelled() {
+            return Err(Error::shut_down());
+        }
+        let message = "Redis did not take the invalidation; it holds in this process and is queued for replay";
+        redis
+            .invalidate(names, removal)
+            .await
+            .map_err(|_| Error::new(ErrorKind::Undelivered, message))
+    }
+}
+
+/// The outcome of a write, and of the invalidation that followed it. Neither hides the other.
+#[derive(Debug)]
+#[must_use]
+pub struct Written<T, E> {
+    /// What the write returned.
+    pub result: Result<T, E>,
+    /// As from [`Cache::invalidate`]. The write stands whatever this says.
+    pub invalidation: Result<(), Error>,
+}
+
+/// Keys and tags to invalidate together, across caches. Made by
+/// [`Floodwall::changes`](crate::Floodwall::changes).
+///
+/// A key or tag that is too long is reported, and the rest are still invalidated.
+#[must_use]
+pub struct Changes {
+    wall: Arc<Shared>,
+    names: Vec<Name>,
+    checked: Result<(), Error>,
+}
+
+impl Changes {
+    pub(crate) fn new(wall: Arc<Shared>) -> Self {
+        Self { wall, names: Vec::new(), checked: Ok(()) }
+    }
+
+    fn with(mut self, name: Result<Name, Error>) -> Self {
+        match name {
+            Ok(name) => self.names.push(name),
+            Err(error) => self.checked = Err(error),
+        }
+        self
+    }
+
+    fn with_own<K, V>(self, cache: &Cache<K, V>, name: Result<Name, Error>) -> Self {
+        match Arc::ptr_eq(&cache.context().wall, &self.wall) {
+            true => self.with(name),
+            false => self.with(Err(Error::config(format!(
+                "cache `{}` belongs to another Floodwall; use that one's `changes`",
+                cache.name()
+            )))),
+        }
+    }
+
+    /// Adds one key of a cache.
+    pub fn key<Q: Key + ToOwned + ?Sized, V>(self, cache: &Cache<Q::Owned, V>, key: &Q) -> Self {
+        self.with_own(cache, cache.context().entry_name(key))
+    }
+
+    /// Adds several keys of a cache.
+    pub fn keys<'k, Q: Key + ToOwned + ?Sized + 'k, V>(
+        self,
+        cache: &Cache<Q::Owned, V>,
+        keys: impl IntoIterator<Item = &'k Q>,
+    ) -> Self {
+        keys.into_iter().fold(self, |changes, key| changes.key(cache, key))
+    }
+
+    /// Adds every entry that carries the tag.
+    pub fn tag(self, tag: &str) -> Self {
+        let name = self.wall.coherence.namespace.tag(tag);
+        self.with(name)
+    }
+
+    /// Adds every entry of a cache.
+    pub fn clear<K, V>(self, cache: &Cache<K, V>) -> Self {
+        self.with_own(cache, Ok(cache.context().clear_tag.clone()))
+    }
+
+    /// Invalidates them all, as [`Cache::invalidate`] does one.
+    pub async fn invalidate(&self) -> Result<(), Error> {
+        let delivered = self.wall.invalidate(&self.names, Removal::Delete).await;
+        self.checked.clone().and(delivered)
+    }
+
+    /// Runs `write` to its end, even if the caller is cancelled, then invalidates.
+    ///
+    /// If the write fails, it invalidates anyway, and once more 2 s later: a commit whose reply was
+    /// lost may still land.
+    ///
+    /// # Panics
+    /// If `write` panics, after invalidating.
+    pub async fn invalidate_after<T: Send + 'static, E: Send + 'static>(
+        self,
+        write: impl Future<Output = Result<T, E>> + Send + 'static,
+    ) -> Written<T, E> {
+        let (done, outcome) = oneshot::channel();
+        let writes = self.wall.writes.clone();
+        let finish = async move {
+            let result = AssertUnwindSafe(write).catch_unwind().await;
+            let in_doubt = !matches!(result, Ok(Ok(_)));
+            let _ = done.send((result, self.invalidate().await));
+            if in_doubt {
+                let _ = tokio::time::timeout(LATE_COMMIT, self.wall.draining.cancelled()).await;
+                let _ = self.invalidate().await;
+            }
+        };
+        writes.spawn(finish.in_current_span());
+        match outcome.await {
+            Ok((Ok(result), invalidation)) => Written { result, invalidation },
+            Ok((Err(panic), _)) => std::panic::resume_unwind(panic),
+            // The runtime is shutting down, and is about to drop this task too.
+            Err(_) => std::future::pending().await,
+        }
+    }
+}

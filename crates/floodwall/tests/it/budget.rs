@@ -1,0 +1,190 @@
+//! The ceiling on loads, and who goes first under it.
+
+use crate::support::*;
+use floodwall::{Cache, FloodwallBuilder};
+use futures_util::future::join_all;
+use std::{
+    error::Error as _,
+    sync::{Arc, OnceLock},
+};
+use tokio::time::{Instant, sleep};
+
+async fn with_budget(loads: usize) -> Floodwall {
+    FloodwallBuilder::default().max_concurrent_loads(loads).connect().await.unwrap()
+}
+
+async fn queued(wall: &Floodwall, keys: usize) {
+    eventually("the loads are queued", async || wall.stats().loads_queued == keys).await;
+}
+
+/// A cache whose loader can read the cache itself.
+fn recursive<F>(
+    wall: &Floodwall,
+    load: impl Fn(Cache<i64, i64>, i64) -> F + Send + Sync + 'static,
+) -> Cache<i64, i64>
+where
+    F: Future<Output = Result<Option<i64>, floodwall::Error>> + Send + 'static,
+{
+    let own = Arc::new(OnceLock::<Cache<i64, i64>>::new());
+    let cache = wall
+        .cache("number")
+        .max_concurrent_loads(1)
+        .loader_with(own.clone(), move |own, key| load(own.get().unwrap().clone(), key));
+    own.get_or_init(|| cache.unwrap()).clone()
+}
+
+#[tokio::test(start_paused = true)]
+async fn all_caches_share_the_ceiling() {
+    let (db, wall) = (Db::default(), Floodwall::in_memory());
+    let caches = [db.behind(wall.cache("a")), db.behind(wall.cache("b"))];
+    db.hold();
+    let callers: Vec<_> = (0..500).map(|id| spawn_read(&caches[id as usize % 2], id)).collect();
+    queued(&wall, 500 - 32).await;
+    db.release();
+    assert!(join_all(callers).await.iter().all(Result::is_ok));
+    assert_eq!((db.loads(), db.peak()), (500, 32));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caches_own_cap_holds_no_other_cache_up() {
+    let (slow, wall) = (Db::default(), with_budget(4).await);
+    let capped = slow.behind(wall.cache("slow").max_concurrent_loads(2));
+    slow.hold();
+    let callers: Vec<_> = (0..50).map(|id| spawn_read(&capped, id)).collect();
+    queued(&wall, 48).await;
+    assert_eq!(read(&Db::default().behind(wall.cache("other")), 1).await, "old");
+    slow.release();
+    assert!(join_all(callers).await.iter().all(Result::is_ok));
+    assert_eq!(slow.peak(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nested_loads_borrow_their_loaders_permits() {
+    let (db, wall) = (Db::default(), with_budget(4).await);
+    let inner = db.behind(wall.cache("inner"));
+    let load_three = async |inner: Shops, id: i64| {
+        sleep(ms(10)).await;
+        let rows = join_all((0..3).map(|part| read(&inner, 3 * id + part))).await;
+        Ok::<_, floodwall::Error>(Some(rows.concat()))
+    };
+    let outer: Shops = wall.cache("outer").loader_with(inner.clone(), load_three).unwrap();
+    db.hold();
+    let callers: Vec<_> = (0..20).map(|id| spawn_read(&outer, id)).collect();
+    queued(&wall, 16).await;
+    // This one is in the queue before the loader that will await it asks.
+    let direct = spawn_read(&inner, 0);
+    db.begun(4).await;
+    sleep(secs(1)).await;
+    assert_eq!(db.running(), 4, "a permit is lent to one load at a time");
+    db.release();
+    assert!(join_all(callers).await.into_iter().all(|row| row.unwrap() == "oldoldold"));
+    assert_eq!((direct.await.unwrap().as_str(), db.loads(), db.peak()), ("old", 60, 4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lent_permit_stays_taken_after_its_lender_ends() {
+    let (db, wall) = (Db::default(), with_budget(1).await);
+    let inner = db.behind(wall.cache("inner"));
+    let load =
+        async |inner: Shops, id: i64| Ok::<_, floodwall::Error>(Some(read(&inner, id).await));
+    let outer: Shops =
+        wall.cache("outer").load_timeout(secs(1)).loader_with(inner.clone(), load).unwrap();
+    db.hold();
+    assert_eq!(failure(&outer, 1).await, ErrorKind::LoadTimeout);
+    let next = spawn_read(&inner, 2);
+    queued(&wall, 1).await;
+    db.release();
+    assert_eq!((next.await.unwrap().as_str(), db.peak()), ("old", 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_loader_may_read_other_keys_of_its_own_full_cache() {
+    let sums = recursive(&with_budget(1).await, async |sums, n| {
+        Ok(Some(if n == 0 { 0 } else { n + *sums.get(&(n - 1)).await?.unwrap() }))
+    });
+    assert_eq!(*sums.get(&20).await.unwrap().unwrap(), 210);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cycle_of_loaders_is_a_prompt_error() {
+    for length in 1..=3 {
+        let ring = recursive(&Floodwall::in_memory(), move |ring, n| async move {
+            Ok(ring.get(&((n + 1) % length)).await?.map(|next| *next))
+        });
+        let asked = Instant::now();
+        let mut error = ring.get(&0).await.unwrap_err();
+        while let Some(cause) = error.source() {
+            error = cause.downcast_ref::<floodwall::Error>().unwrap().clone();
+        }
+        assert_eq!((error.kind(), asked.elapsed()), (ErrorKind::Cycle, Duration::ZERO));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_rate_limit_paces_loads() {
+    let db = Db::default();
+    let shops =
+        db.behind(Floodwall::builder().max_load_rate(20.0).connect().await.unwrap().cache("shop"));
+    let callers: Vec<_> = (0..100).map(|id| spawn_read(&shops, id)).collect();
+    sleep(secs(2)).await;
+    assert!((40..=42).contains(&db.loads()), "{} loads", db.loads());
+    assert!(join_all(callers).await.iter().all(Result::is_ok));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_queue_is_bounded() {
+    let (db, wall) = (Db::default(), with_budget(1).await);
+    let shops = db.behind(wall.cache("shop"));
+    db.hold();
+    let _callers: Vec<_> = (0..=10_000).map(|id| spawn_read(&shops, id)).collect();
+    queued(&wall, 10_000).await;
+    assert_eq!(
+        (failure(&shops, 10_001).await, shops.stats().rejections),
+        (ErrorKind::Overloaded, 1)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_cannot_be_served_in_time_is_refused_at_once() {
+    let load = async |_: i64| {
+        sleep(secs(1)).await;
+        Ok::<_, std::io::Error>(Some(String::new()))
+    };
+    let shops: Shops = with_budget(2).await.cache("shop").loader(load).unwrap();
+    read(&shops, -1).await;
+    let asked = Instant::now();
+    let outcomes = join_all((0..100).map(async |id| {
+        (shops.get(&id).await.map(drop).map_err(|error| error.kind()), asked.elapsed())
+    }))
+    .await;
+    // Two permits serve about 30 calls in 15 s. The last few are admitted on the chance.
+    let served = outcomes.iter().filter(|(outcome, _)| outcome.is_ok()).count();
+    let refused = outcomes
+        .iter()
+        .filter(|outcome| **outcome == (Err(ErrorKind::Overloaded), Duration::ZERO))
+        .count();
+    assert!(served >= 28 && refused >= 68, "{served} served, {refused} refused");
+}
+
+#[tokio::test(start_paused = true)]
+async fn busy_keys_go_first_and_background_loads_last() {
+    let (db, wall) = (Db::default(), with_budget(1).await);
+    let shops =
+        db.behind(wall.cache("shop").ttl(secs(10)).stale_while_revalidate(secs(1)).jitter(0.0));
+    for id in [1, 2] {
+        read(&shops, id).await;
+    }
+    sleep(secs(10)).await;
+    db.hold();
+    let mut callers = vec![spawn_read(&shops, 0)];
+    db.begun(3).await;
+    assert!(meta(&shops, 1).await.stale && meta(&shops, 2).await.stale);
+    // Past its stale window, key 2 gains a caller, which promotes its background load.
+    sleep(secs(1)).await;
+    callers.extend([3, 4, 4, 4, 4, 2].map(|id| spawn_read(&shops, id)));
+    missed(&shops, 9).await;
+    queued(&wall, 4).await;
+    db.release();
+    db.begun(7).await;
+    assert_eq!(db.queries()[3..], [[4], [2], [3], [1]]);
+}
