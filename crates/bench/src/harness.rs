@@ -1,0 +1,233 @@
+//! Picks rows, runs their contenders in interleaved rounds and prints the table.
+
+use std::cell::Cell;
+use std::io::{Write, stdout};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::runtime::Runtime;
+
+use crate::subject::Timeouts;
+
+/// How much work a run does.
+#[derive(Clone, Copy)]
+pub struct Scale {
+    /// Odd, so that the median is a real sample.
+    pub rounds: usize,
+    pub zipf_keys: usize,
+    pub local_sample: Duration,
+    pub redis_keys: usize,
+    pub cold_keys: usize,
+    pub callers_per_process: usize,
+    pub load_millis: &'static [u64],
+    pub timeouts: Timeouts,
+}
+
+impl Scale {
+    pub const FULL: Self = Self {
+        rounds: 7,
+        zipf_keys: 100_000,
+        local_sample: Duration::from_millis(100),
+        redis_keys: 50_000,
+        cold_keys: 10_000,
+        callers_per_process: 400,
+        // These end at five different points of the recipe's 50 ms polling cycle, its best included.
+        load_millis: &[60, 95, 130, 165, 200],
+        timeouts: Timeouts::Default,
+    };
+
+    pub const QUICK: Self = Self {
+        rounds: 1,
+        zipf_keys: 200,
+        local_sample: Duration::from_millis(1),
+        redis_keys: 512,
+        cold_keys: 128,
+        callers_per_process: 20,
+        load_millis: &[60],
+        timeouts: Timeouts::Patient,
+    };
+}
+
+/// What a figure counts, and which way is better.
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Cost(&'static str),
+    Rate(&'static str),
+}
+
+impl Unit {
+    fn label(self) -> &'static str {
+        let (Self::Cost(label) | Self::Rate(label)) = self;
+        label
+    }
+
+    /// Above 1 when Floodwall is better.
+    fn advantage(self, floodwall: f64, peer: f64) -> f64 {
+        match self {
+            Self::Cost(_) => peer / floodwall,
+            Self::Rate(_) => floodwall / peer,
+        }
+    }
+}
+
+/// One side of a comparison. Each call takes a sample, with a figure for each of the row's `N` units.
+pub struct Contender<'a, const N: usize> {
+    name: &'static str,
+    sample: Box<dyn FnMut() -> Result<[f64; N]> + 'a>,
+}
+
+impl<'a, const N: usize> Contender<'a, N> {
+    pub fn new(name: &'static str, sample: impl FnMut() -> Result<[f64; N]> + 'a) -> Self {
+        Self { name, sample: Box::new(sample) }
+    }
+}
+
+pub struct Bench {
+    pub runtime: Runtime,
+    pub scale: Scale,
+    filters: Vec<String>,
+    ran_a_row: Cell<bool>,
+}
+
+impl Bench {
+    pub fn new(runtime: Runtime, scale: Scale, filters: &[String]) -> Self {
+        let filters = filters.iter().map(|filter| filter.to_lowercase()).collect();
+        Self { runtime, scale, filters, ran_a_row: Cell::new(false) }
+    }
+
+    pub fn ran_a_row(&self) -> bool {
+        self.ran_a_row.get()
+    }
+
+    /// Measures and prints a row, if the filters select it. `set_up` gets a Redis of the row's own, and returns
+    /// Floodwall's contender followed by the peers'.
+    pub fn row<'a, const N: usize>(
+        &self,
+        name: &str,
+        units: [Unit; N],
+        set_up: impl FnOnce(&str) -> Result<Vec<Contender<'a, N>>>,
+    ) -> Result<()> {
+        if !self.filters.is_empty() && !self.filters.iter().any(|filter| name.contains(filter)) {
+            return Ok(());
+        }
+        let _runtime = self.runtime.enter();
+        let redis = testbed::Redis::start();
+        let mut contenders = set_up(&redis.url()).with_context(|| format!("setting up {name}"))?;
+        let samples = interleave(&mut contenders, self.scale.rounds)
+            .with_context(|| format!("measuring {name}"))?;
+
+        if !self.ran_a_row.replace(true) {
+            self.print_heading()?;
+        }
+        for (index, unit) in units.into_iter().enumerate() {
+            let summary = |samples: &[[f64; N]]| {
+                Summary::of(samples.iter().map(|sample| sample[index]).collect())
+            };
+            let ours = summary(&samples[0]);
+            for (peer, samples) in contenders.iter().zip(&samples).skip(1) {
+                let theirs = summary(samples);
+                let advantage = unit.advantage(ours.median, theirs.median);
+                writeln!(
+                    stdout(),
+                    "| {name} | {} | {ours} | {} | {theirs} | {advantage:.2}x |",
+                    unit.label(),
+                    peer.name
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn print_heading(&self) -> Result<()> {
+        let mut out = stdout();
+        if cfg!(debug_assertions) || self.scale.timeouts != Timeouts::Default {
+            writeln!(
+                out,
+                "These times mean nothing: measure with `--release` and without `--quick`.\n"
+            )?;
+        }
+        writeln!(
+            out,
+            "Median (lowest to highest) of interleaved rounds: {}. Cores: {}. A ratio above 1 favours Floodwall.\n\n\
+             | Work | Unit | Floodwall | Peer | Peer's figure | Ratio |\n|---|---|--:|---|--:|--:|",
+            self.scale.rounds,
+            std::thread::available_parallelism()?
+        )?;
+        Ok(())
+    }
+}
+
+/// Returns each contender's samples. A round before the first warms up and is discarded, and each round starts with
+/// another contender, so that drift in the machine's speed falls on all alike.
+fn interleave<const N: usize>(
+    contenders: &mut [Contender<N>],
+    rounds: usize,
+) -> Result<Vec<Vec<[f64; N]>>> {
+    let mut samples = vec![Vec::new(); contenders.len()];
+    for round in 0..=rounds {
+        for turn in 0..contenders.len() {
+            let index = (round + turn) % contenders.len();
+            let contender = &mut contenders[index];
+            let sample = (contender.sample)().context(contender.name)?;
+            if round > 0 {
+                samples[index].push(sample);
+            }
+        }
+    }
+    Ok(samples)
+}
+
+struct Summary {
+    lowest: f64,
+    median: f64,
+    highest: f64,
+}
+
+impl Summary {
+    fn of(mut figures: Vec<f64>) -> Self {
+        figures.sort_by(f64::total_cmp);
+        Self {
+            lowest: figures[0],
+            median: figures[figures.len() / 2],
+            highest: figures[figures.len() - 1],
+        }
+    }
+}
+
+impl std::fmt::Display for Summary {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { lowest, median, highest } = self;
+        let digits = usize::from(median.fract() != 0.0 && *median < 100.0);
+        write!(f, "{median:.digits$} ({lowest:.digits$} to {highest:.digits$})")
+    }
+}
+
+/// "1-task", "64-tasks": a part of a row's name.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count}-{noun}{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounds_rotate_and_the_warm_up_is_discarded() {
+        let clock = Cell::new(0.0);
+        let tick = || Ok([clock.replace(clock.get() + 1.0)]);
+        let samples =
+            interleave(&mut [Contender::new("a", tick), Contender::new("b", tick)], 2).unwrap();
+        assert_eq!(samples, [[[3.0], [4.0]], [[2.0], [5.0]]]);
+    }
+
+    #[test]
+    fn a_summary_gives_the_median_and_the_range() {
+        assert_eq!(Summary::of(vec![90.0, 1.5, 2.5]).to_string(), "2.5 (1.5 to 90.0)");
+    }
+
+    #[test]
+    fn a_lower_cost_and_a_higher_rate_both_favour_floodwall() {
+        assert_eq!(Unit::Cost("ns").advantage(10.0, 40.0), 4.0);
+        assert_eq!(Unit::Rate("reads a second").advantage(10.0, 40.0), 0.25);
+    }
+}

@@ -1,0 +1,79 @@
+//! Runs the benchmark on tiny sizes. It checks each value and each kind of hit itself, and fails if one is wrong.
+
+use std::process::{Command, Output};
+
+fn bench(filters: &[&str]) -> Output {
+    Command::new(env!("CARGO_BIN_EXE_bench")).arg("--quick").args(filters).output().unwrap()
+}
+
+#[derive(Debug)]
+struct Line {
+    work: String,
+    unit: String,
+    floodwall: f64,
+    peer: String,
+    peer_figure: f64,
+}
+
+fn table(filters: &[&str]) -> Vec<Line> {
+    let output = bench(filters);
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let median = |cell: &str| cell.split(' ').next().unwrap().parse().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    let body = text.lines().skip_while(|line| !line.starts_with("|---")).skip(1);
+    body.map(|line| {
+        let cells: Vec<_> = line.split('|').map(str::trim).collect();
+        let ["", work, unit, floodwall, peer, peer_figure, _ratio, ""] = cells[..] else {
+            panic!("{line}")
+        };
+        let (floodwall, peer_figure) = (median(floodwall), median(peer_figure));
+        Line { work: work.into(), unit: unit.into(), floodwall, peer: peer.into(), peer_figure }
+    })
+    .collect()
+}
+
+#[test]
+fn a_quick_run_prints_every_row_and_a_stampede_loads_once() {
+    let table = table(&[]);
+    for (group, peer, lines) in [
+        ("local-hit/", "moka", 8),
+        ("local-hit/", "pingora-memory-cache", 8),
+        ("local-hit/", "quick_cache + deadline", 8),
+        ("redis-hit/first-read/", "moka + recipe", 2),
+        ("redis-hit/tier-off/", "GET + JSON", 6),
+        ("cold-keys/", "moka + recipe", 1),
+        ("stampede/", "recipe", 3),
+        ("stampede/", "moka + recipe", 3),
+    ] {
+        let found =
+            table.iter().filter(|line| line.work.starts_with(group) && line.peer == peer).count();
+        assert_eq!(found, lines, "{group} against {peer} in {table:#?}");
+    }
+
+    let figures = |unit| {
+        table.iter().filter(move |line| line.unit == unit).map(|l| (l.floodwall, l.peer_figure))
+    };
+    assert_eq!(figures("loads").collect::<Vec<_>>(), [(1.0, 1.0); 2]);
+    // Each of the four processes has to ask Redis at least once.
+    assert_eq!(
+        figures("Redis commands").filter(|&(ours, theirs)| ours >= 4.0 && theirs >= 4.0).count(),
+        2
+    );
+}
+
+#[test]
+fn filters_select_rows_in_any_letter_case() {
+    let works: Vec<_> =
+        table(&["Cold-Keys", "postcard/1-task"]).into_iter().map(|line| line.work).collect();
+    assert_eq!(works, ["redis-hit/tier-off/postcard/1-task", "cold-keys/64-tasks"]);
+}
+
+#[test]
+fn a_filter_that_selects_nothing_names_the_groups() {
+    let output = bench(&["nonsense"]);
+    assert!(!output.status.success());
+    assert!(
+        String::from_utf8_lossy(&output.stderr)
+            .contains("try local-hit, redis-hit, cold-keys or stampede")
+    );
+}
