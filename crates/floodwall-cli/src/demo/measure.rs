@@ -1,0 +1,123 @@
+//! Raw samples from the workers, and the figures computed from all of them together.
+
+use std::{
+    iter::Sum,
+    time::{Duration, SystemTime},
+};
+
+use serde::{Deserialize, Serialize};
+
+/// The wall clock, because it is the one that processes on a machine can compare.
+pub fn now_micros() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
+}
+
+/// When a request or a query began and ended, by [`now_micros`].
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Span(u64, u64);
+
+impl Span {
+    pub fn since(start: u64) -> Self {
+        Self(start, now_micros().max(start))
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Samples {
+    pub requests: Vec<Span>,
+    pub queries: Vec<Span>,
+    pub hits: usize,
+    pub stale_answers: usize,
+}
+
+impl Sum for Samples {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |mut total, part| {
+            total.requests.extend(part.requests);
+            total.queries.extend(part.queries);
+            total.hits += part.hits;
+            total.stale_answers += part.stale_answers;
+            total
+        })
+    }
+}
+
+pub struct Figures {
+    pub requests: usize,
+    pub queries: usize,
+    pub peak_queries: usize,
+    pub p50: Duration,
+    pub p99: Duration,
+    pub requests_per_second: f64,
+    pub hits: usize,
+    pub stale_answers: usize,
+}
+
+impl Samples {
+    pub fn figures(&self) -> Figures {
+        let mut latencies: Vec<_> =
+            self.requests.iter().map(|Span(start, end)| end - start).collect();
+        latencies.sort_unstable();
+        Figures {
+            requests: self.requests.len(),
+            queries: self.queries.len(),
+            peak_queries: peak_overlap(&self.queries),
+            p50: percentile(&latencies, 50),
+            p99: percentile(&latencies, 99),
+            requests_per_second: self.requests.len() as f64 / extent(&self.requests).as_secs_f64(),
+            hits: self.hits,
+            stale_answers: self.stale_answers,
+        }
+    }
+}
+
+/// By nearest rank.
+fn percentile(sorted_micros: &[u64], percent: usize) -> Duration {
+    let rank = (sorted_micros.len() * percent).div_ceil(100);
+    Duration::from_micros(sorted_micros[..rank].last().copied().unwrap_or(0))
+}
+
+/// From the first start to the last end, and at least one tick of the clock.
+fn extent(spans: &[Span]) -> Duration {
+    let first = spans.iter().map(|span| span.0).min().unwrap_or(0);
+    let last = spans.iter().map(|span| span.1).max().unwrap_or(0);
+    Duration::from_micros((last - first).max(1))
+}
+
+fn peak_overlap(spans: &[Span]) -> usize {
+    let mut steps: Vec<(u64, isize)> =
+        spans.iter().flat_map(|&Span(start, end)| [(start, 1), (end, -1)]).collect();
+    steps.sort_unstable(); // At the same instant, ends sort before starts.
+    let levels = steps.iter().scan(0, |level, (_, step)| {
+        *level += step;
+        Some(*level)
+    });
+    levels.max().unwrap_or(0).unsigned_abs()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_come_from_all_processes_together() {
+        let fast = Samples {
+            requests: vec![Span(0, 10); 98],
+            queries: vec![Span(0, 10), Span(10, 20), Span(50, 60), Span(50, 60)],
+            hits: 90,
+            stale_answers: 1,
+        };
+        let slow = Samples {
+            requests: vec![Span(0, 700), Span(1_000, 2_000)],
+            queries: vec![Span(5, 15), Span(5, 15), Span(30, 40)],
+            hits: 1,
+            stale_answers: 2,
+        };
+        let figures = [fast, slow].into_iter().sum::<Samples>().figures();
+        assert_eq!((figures.p50.as_micros(), figures.p99.as_micros()), (10, 700));
+        assert_eq!(figures.requests_per_second.round(), 50_000.0);
+        // Each process peaks at 2, but not at the same time.
+        assert_eq!((figures.queries, figures.peak_queries), (7, 3));
+        assert_eq!((figures.hits, figures.stale_answers), (91, 3));
+    }
+}

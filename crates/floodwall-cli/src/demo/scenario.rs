@@ -1,0 +1,163 @@
+//! The traffic of each table, as data. Every strategy gets the same requests in the same order.
+
+use std::{collections::HashSet, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{report::count, strategy::Strategy};
+
+const ATTACK_LATENCY: Duration = Duration::from_millis(20);
+/// Shorter, since a log can have many thousands of distinct keys.
+const REPLAY_LATENCY: Duration = Duration::from_millis(2);
+/// Outlasts any run, yet lets Redis drop the entries of a demo that was killed.
+pub const LONG_TTL: Duration = Duration::from_secs(3600);
+
+pub struct Scenario {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub story: String,
+    /// How long the cached keys age before the first request.
+    pub head_start: Duration,
+    pub conditions: Conditions,
+    callers: usize,
+    /// Dealt to the callers in turn.
+    requests: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Attack,
+    Replay,
+}
+
+/// What is the same in every process.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Conditions {
+    pub ttl: Duration,
+    pub added_latency: Duration,
+    /// Read once before the clock starts.
+    pub cached_first: Vec<String>,
+    /// How long a caller rests after each answer.
+    pub pause: Duration,
+    pub rows_exist: bool,
+}
+
+/// One process's share of one row of a table.
+#[derive(Serialize, Deserialize)]
+pub struct Trial {
+    pub cache_name: String,
+    pub strategy: Strategy,
+    pub conditions: Conditions,
+    /// The ids that each caller asks for, one after the other.
+    pub callers: Vec<Vec<String>>,
+}
+
+impl Default for Conditions {
+    fn default() -> Self {
+        Self {
+            ttl: LONG_TTL,
+            added_latency: ATTACK_LATENCY,
+            cached_first: Vec::new(),
+            pause: Duration::ZERO,
+            rows_exist: true,
+        }
+    }
+}
+
+impl Scenario {
+    pub fn breakdown() -> Self {
+        let (callers, ttl, hot_id) = (1550, Duration::from_secs(1), "7".to_owned());
+        Self {
+            name: "Breakdown",
+            kind: Kind::Attack,
+            story: format!(
+                "one popular shop expires, and {} callers ask for it at once.",
+                count(callers)
+            ),
+            head_start: ttl,
+            callers,
+            requests: vec![hot_id.clone(); callers],
+            conditions: Conditions { ttl, cached_first: vec![hot_id], ..Conditions::default() },
+        }
+    }
+
+    pub fn avalanche() -> Self {
+        let (callers, shops, ttl) = (500, 500, Duration::from_secs(2));
+        let ids: Vec<_> = (1..=shops).map(|id| id.to_string()).collect();
+        Self {
+            name: "Avalanche",
+            kind: Kind::Attack,
+            story: format!(
+                "{shops} shops were cached together, and expire while {callers} callers browse them."
+            ),
+            // The traffic lasts about half a TTL, with the expiry in its middle.
+            head_start: ttl.mul_f64(0.7),
+            callers,
+            requests: shuffled(&ids, 20),
+            conditions: Conditions {
+                ttl,
+                cached_first: ids,
+                pause: Duration::from_millis(50),
+                ..Conditions::default()
+            },
+        }
+    }
+
+    pub fn penetration() -> Self {
+        let (callers, missing) = (500, 200);
+        let ids: Vec<_> = (1..=missing).map(|id| format!("-{id}")).collect();
+        Self {
+            name: "Penetration",
+            kind: Kind::Attack,
+            story: format!("{callers} callers keep asking for {missing} shops that do not exist."),
+            head_start: Duration::ZERO,
+            callers,
+            requests: shuffled(&ids, 15),
+            conditions: Conditions { rows_exist: false, ..Conditions::default() },
+        }
+    }
+
+    pub fn replay(requests: Vec<String>) -> Self {
+        let callers = requests.len().min(128);
+        let distinct = requests.iter().collect::<HashSet<_>>().len();
+        Self {
+            name: "Replay",
+            kind: Kind::Replay,
+            story: format!(
+                "your log against an empty cache. Distinct keys: {}. Callers: {callers}.",
+                count(distinct)
+            ),
+            head_start: Duration::ZERO,
+            callers,
+            requests,
+            conditions: Conditions { added_latency: REPLAY_LATENCY, ..Conditions::default() },
+        }
+    }
+
+    pub fn request_count(&self) -> usize {
+        self.requests.len()
+    }
+
+    /// The rows that the table needs, with repeats.
+    pub fn existing_ids(&self) -> impl Iterator<Item = &str> {
+        self.requests.iter().filter(|_| self.conditions.rows_exist).map(String::as_str)
+    }
+
+    pub fn trial(&self, strategy: Strategy, worker: usize, workers: usize) -> Trial {
+        let requests_of =
+            |caller| self.requests.iter().skip(caller).step_by(self.callers).cloned().collect();
+        Trial {
+            cache_name: format!("{}-{strategy:?}", self.name).to_lowercase(),
+            strategy,
+            conditions: self.conditions.clone(),
+            callers: (worker..self.callers).step_by(workers).map(requests_of).collect(),
+        }
+    }
+}
+
+/// Each id `times` times, in an order that is the same on every run.
+fn shuffled(ids: &[String], times: usize) -> Vec<String> {
+    let mut requests: Vec<_> = ids.iter().cycle().take(ids.len() * times).cloned().collect();
+    fastrand::Rng::with_seed(0).shuffle(&mut requests);
+    requests
+}
