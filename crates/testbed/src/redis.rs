@@ -56,6 +56,13 @@ impl Redis {
         stats.get("total_commands_processed").expect("INFO reports total_commands_processed")
     }
 
+    /// How often the server has run a command, named in lower case.
+    pub fn calls(&self, command: &str) -> u64 {
+        let stats: InfoDict = self.query(&["INFO", "commandstats"]);
+        let line: String = stats.get(&format!("cmdstat_{command}")).unwrap_or_default();
+        line.split(['=', ',']).nth(1).map_or(0, |calls| calls.parse().expect("a count"))
+    }
+
     fn try_connection(&self) -> RedisResult<Connection> {
         let info: redis::ConnectionInfo = self.url().parse()?;
         // No greeting, so that looking at the server adds little to `commands_processed`.

@@ -3,15 +3,8 @@
 use crate::support::*;
 use testbed::{Proxy, Redis};
 
-/// How often Redis has run a command.
-pub fn calls(redis: &Redis, command: &str) -> u64 {
-    let stats: redis::InfoDict = redis.query(&["INFO", "commandstats"]);
-    let line: Option<String> = stats.get(&format!("cmdstat_{command}"));
-    line.map_or(0, |line| line["calls=".len()..line.find(',').unwrap()].parse().unwrap())
-}
-
 pub fn reads(redis: &Redis) -> u64 {
-    calls(redis, "get") + calls(redis, "mget")
+    redis.calls("get") + redis.calls("mget")
 }
 
 #[tokio::test]
