@@ -3,14 +3,19 @@
 //! Everything but [`eventually`] blocks and needs no runtime, so it works in any kind of test.
 //! A server that is missing or will not start is a panic: tests fail, they never skip.
 
+mod cluster;
 mod port;
 mod proxy;
 mod redis;
+mod sentinel;
 mod server;
 
 use std::time::Duration;
 
-pub use crate::{proxy::Proxy, redis::Redis, server::Server};
+pub use crate::{
+    cluster::Cluster, port::free_port, proxy::Proxy, redis::Redis, sentinel::SentinelGroup,
+    server::Server,
+};
 
 /// Long enough that only a real failure reaches it, even on a loaded machine.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -28,5 +33,15 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     };
     if tokio::time::timeout(PATIENCE, poll).await.is_err() {
         panic!("still not true after {PATIENCE:?}: {what}");
+    }
+}
+
+/// [`eventually`], for code that may block.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = std::time::Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(std::time::Instant::now() < deadline, "still not true after {PATIENCE:?}: {what}");
+        std::thread::sleep(4 * POLL_INTERVAL);
     }
 }

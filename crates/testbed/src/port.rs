@@ -19,3 +19,8 @@ pub(crate) fn listen_on_any() -> (u16, TcpListener) {
         .find_map(|port| Some((port, listen(port).ok()?)))
         .expect("no free loopback port")
 }
+
+/// A port that was free a moment ago.
+pub fn free_port() -> u16 {
+    listen_on_any().0
+}

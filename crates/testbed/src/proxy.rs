@@ -30,7 +30,7 @@ pub struct Proxy {
 
 #[derive(Clone)]
 struct Route {
-    upstream_port: u16,
+    upstream_port: watch::Sender<u16>,
     requests: watch::Sender<Lane>,
     replies: watch::Sender<Lane>,
 }
@@ -45,7 +45,11 @@ struct Lane {
 impl Proxy {
     pub fn start(upstream_port: u16) -> Self {
         let (port, listener) = port::listen_on_any();
-        let route = Route { upstream_port, requests: <_>::default(), replies: <_>::default() };
+        let route = Route {
+            upstream_port: watch::Sender::new(upstream_port),
+            requests: <_>::default(),
+            replies: <_>::default(),
+        };
         let relay = Mutex::new(Some(Relay::start(listener, route.clone())));
         Self { port, route, relay }
     }
@@ -64,6 +68,11 @@ impl Proxy {
     pub fn delay(&self, one_way: Duration) {
         self.route.requests.send_modify(|lane| lane.delay = one_way);
         self.route.replies.send_modify(|lane| lane.delay = one_way);
+    }
+
+    /// Sends new connections to another server. Open ones stay where they are.
+    pub fn redirect(&self, upstream_port: u16) {
+        self.route.upstream_port.send_replace(upstream_port);
     }
 
     /// Closes every connection, drops held bytes and refuses new connections.
@@ -135,7 +144,8 @@ async fn accept(listener: net::TcpListener, route: Route) -> io::Result<()> {
 
 async fn connect(mut client: TcpStream, route: Route) -> io::Result<()> {
     until_open(&route.requests).await;
-    let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, route.upstream_port)).await?;
+    let upstream_port = *route.upstream_port.borrow();
+    let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, upstream_port)).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let (from_client, to_client) = client.split();

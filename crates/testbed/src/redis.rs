@@ -4,7 +4,7 @@ use std::{env, ops::Deref, process::Command};
 
 use redis::{Client, Connection, FromRedisValue, InfoDict, RedisResult};
 
-use crate::{PATIENCE, Server};
+use crate::{PATIENCE, Server, wait_until};
 
 /// A real Redis without persistence. `FLOODWALL_REDIS_SERVER` names another binary to run, such
 /// as Valkey's. It derefs to [`Server`] for `port`, `kill`, `restart`, `freeze` and `thaw`.
@@ -17,14 +17,32 @@ impl Redis {
 
     /// Starts with more arguments, such as `["--maxmemory", "2mb"]`.
     pub fn start_with(arguments: &[&str]) -> Self {
-        let program = env::var_os("FLOODWALL_REDIS_SERVER").unwrap_or("redis-server".into());
         let arguments: Vec<String> = arguments.iter().map(ToString::to_string).collect();
         Self(Server::start("Ready to accept connections", move |port, dir| {
-            let mut command = Command::new(&program);
+            let mut command = program();
             command.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""]);
+            command.args(["--repl-diskless-sync-delay", "0"]);
             command.arg("--dir").arg(dir).args(&arguments);
             command
         }))
+    }
+
+    /// Starts a replica, and waits until it has the primary's data.
+    pub fn start_replica_of(primary: &Self) -> Self {
+        let replica = Self::start_with(&["--replicaof", "127.0.0.1", &primary.port().to_string()]);
+        replica.wait_for_sync();
+        replica
+    }
+
+    pub(crate) fn wait_for_sync(&self) {
+        wait_until("the replica is in sync", || {
+            self.info("replication").contains("master_link_status:up")
+        });
+    }
+
+    /// One section of `INFO`.
+    pub fn info(&self, section: &str) -> String {
+        self.query(&["INFO", section])
     }
 
     pub fn url(&self) -> String {
@@ -74,12 +92,23 @@ impl Redis {
     }
 }
 
+/// For a server that speaks Redis's protocol but is started another way.
+impl From<Server> for Redis {
+    fn from(server: Server) -> Self {
+        Self(server)
+    }
+}
+
 impl Deref for Redis {
     type Target = Server;
 
     fn deref(&self) -> &Server {
         &self.0
     }
+}
+
+pub(crate) fn program() -> Command {
+    Command::new(env::var_os("FLOODWALL_REDIS_SERVER").unwrap_or("redis-server".into()))
 }
 
 pub(crate) fn url(port: u16) -> String {

@@ -46,7 +46,7 @@ impl Server {
             _dir_remover: Watchdog::start(Command::new("rm").arg("-rf").arg(dir.path())),
             dir,
         };
-        server.port = server.launch(|| port::listen_on_any().0);
+        server.port = server.launch(port::free_port);
         server
     }
 

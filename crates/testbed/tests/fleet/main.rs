@@ -2,9 +2,9 @@
 
 mod peer;
 
-use peer::Peer;
+use peer::{Done, Peer};
 use std::time::{Duration, Instant};
-use testbed::Redis;
+use testbed::{Proxy, Redis};
 
 fn fleet(url: &str, load_milliseconds: u64) -> [Peer; 4] {
     [(); 4].map(|()| Peer::start(url, load_milliseconds))
@@ -77,4 +77,37 @@ fn wall_clocks_that_differ_by_fifteen_minutes_change_nothing() {
         );
     }
     assert_eq!(peers.each_ref().map(|peer| peer.loads), [1; 3]);
+}
+
+fn every_call_is_answered_under_the_budget(break_redis: fn(&Redis, &Proxy)) {
+    let redis = Redis::start();
+    let proxy = Proxy::start(redis.port());
+    let mut peers = fleet(&proxy.url(), 100);
+    // The fault comes with leases held and loads queued, and the second burst finds it in place.
+    for first in [0, 1600] {
+        (0..).zip(&mut peers).for_each(|(index, peer)| peer.get(first + 400 * index, 400, 1));
+        if first == 0 {
+            peers[0].expect("load");
+            break_redis(&redis, &proxy);
+        }
+        for peer in &mut peers {
+            assert_eq!(peer.done(), Done { answered: 400, failed: 0, peak_loads: 32 });
+        }
+    }
+    assert_eq!(peers.each_ref().map(|peer| peer.loads), [800; 4]);
+}
+
+#[test]
+fn the_database_stands_with_redis_killed() {
+    every_call_is_answered_under_the_budget(|redis, _| redis.kill());
+}
+
+#[test]
+fn the_database_stands_with_redis_frozen() {
+    every_call_is_answered_under_the_budget(|redis, _| redis.freeze());
+}
+
+#[test]
+fn the_database_stands_with_redis_blackholed() {
+    every_call_is_answered_under_the_budget(|_, proxy| proxy.blackhole());
 }
