@@ -52,3 +52,8 @@ pub use wall::{Changes, Floodwall, FloodwallBuilder, ShutdownReport, WhenDown, W
 /// A window that never closes. With
 /// [`stale_while_revalidate`](CacheBuilder::stale_while_revalidate), this is logical expiry.
 pub const FOREVER: std::time::Duration = std::time::Duration::MAX;
+
+/// Compiles and runs the manual's examples.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../../../README.md"), include_str!("../../../docs/guide.md"))]
+struct Manual;

@@ -58,9 +58,9 @@ impl Namespace {
         format!("{}#tags", self.0).as_bytes().into()
     }
 
-    /// Never written. It routes the heartbeat through proxies that need a key.
-    pub fn clock(&self) -> Name {
-        format!("{}#clock", self.0).as_bytes().into()
+    /// Never written. It routes a command that needs a key to some server.
+    pub fn probe(&self, number: usize) -> Name {
+        format!("{}#probe:{number}", self.0).as_bytes().into()
     }
 
     pub fn parse<'a>(&self, name: &'a [u8]) -> Option<Named<'a>> {

@@ -1,6 +1,6 @@
 //! The way of a read: local tier, filter, Redis, flight.
 
-use super::{Address, Asked, Core, Interest, Purpose};
+use super::{Address, Asked, Core, Interest, Purpose, Sighting};
 use crate::{
     Key,
     cached::{Cached, Source},
@@ -13,7 +13,7 @@ use crate::{
     local::{Lent, LocalKey},
     policy::{Standing, Verdict},
     stats::Count,
-    trust::{REVOKED, Voucher},
+    trust::{Basis, REVOKED, Voucher},
 };
 use std::{pin::pin, sync::Arc};
 use tokio::time::timeout;
@@ -300,9 +300,17 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
             if from_redis.is_some() { Source::Redis } else { Source::Local },
             from_redis.is_some(),
         );
-        let copy = from_redis.or_else(|| {
-            self.local.get_surely(address.local_key()).filter(|copy| copy.basis.until() != REVOKED)
-        })?;
+        // If Redis answered, it has the last word on any copy that it could have known of.
+        let stands = |basis: &Basis| {
+            let witnessed = |sighting: &Sighting| {
+                basis.witness.is_some() && basis.witness == sighting.witness()
+            };
+            basis.until() != REVOKED
+                && (basis.is_alone() || sighting.as_ref().is_none_or(witnessed))
+        };
+        let local =
+            || self.local.get_surely(address.local_key()).filter(|copy| stands(&copy.basis));
+        let copy = from_redis.or_else(local)?;
         let standing = self.standing(&copy, now);
         let stale = standing >= Standing::Stale || !(confirmed || now < copy.basis.until());
         // "Absent" has no way to say that it is stale.

@@ -117,6 +117,15 @@ impl<K, V> Member<K, V> {
         self.background = false;
     }
 
+    pub(super) fn has_arrivals(&self) -> bool {
+        self.core
+            .flights
+            .0
+            .lock()
+            .get(&self.address.name)
+            .is_some_and(|flight| !flight.arrived.is_empty())
+    }
+
     pub(super) fn wanted(&self, by: impl Fn(Want) -> bool) -> bool {
         self.covered.iter().any(|(want, _)| by(*want))
     }

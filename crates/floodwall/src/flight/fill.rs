@@ -11,9 +11,9 @@ use crate::{
     clock::{ENDLESS, Micros},
     entry::{HEADER_LEN, Header, State, Times},
     local::LocalCopy,
-    redis::{Fill, Unavailable},
+    redis::{Fill, Takeover, Unavailable},
     stats::Count,
-    tags::Tokens,
+    tags::{AskedTags, Reuse, Tokens},
     trust::{Voucher, Witness},
 };
 use std::sync::{Arc, atomic::Ordering::SeqCst};
@@ -118,7 +118,11 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
 
         self.reschedule(&copy);
         self.signals.owed.store(false, SeqCst);
-        self.held = Some(Held { copy: copy.clone(), witness, invalidations: outset.invalidations });
+        self.held = self.has_arrivals().then(|| Held {
+            copy: copy.clone(),
+            witness,
+            invalidations: outset.invalidations,
+        });
         self.signals.loading.store(false, SeqCst);
         // These readers arrived before the load began, so its result is theirs whatever came since.
         self.answer(
@@ -152,10 +156,16 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
         };
         entry[..HEADER_LEN].copy_from_slice(&header.encode(offset));
         let news = self.signals.news.load(SeqCst);
-        match redis
-            .fill(&self.address.name, token, entry, cache.policy.lifetime(state, &times))
-            .await
-        {
+        // Where a tag's push may come late or never, ask. A changed tag revokes our copy of it.
+        let recheck_tags = async {
+            if tokens.copies.is_some() && !redis.pushes_in_order() {
+                let asked = AskedTags::new(redis, &self.address.tags, Reuse::Recheck, cache.now());
+                let _ = Box::pin(asked.tokens(redis, &self.address.tags)).await;
+            }
+        };
+        let fill =
+            redis.fill(&self.address.name, token, entry, cache.policy.lifetime(state, &times));
+        match tokio::join!(biased; fill, recheck_tags).0 {
             Ok(Fill::Stored(voucher)) => {
                 // The fill's own push is the one piece of news that does not outdate it.
                 let news = news + u64::from(matches!(voucher, Some(Voucher::Tracked(_))));
@@ -173,8 +183,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             }
             Err(Unavailable) => {
                 // Redis may be full, and then it can still delete the lease.
-                let _ =
-                    redis.release(&self.address.name, crate::redis::Takeover::Replace, token).await;
+                let _ = redis.release(&self.address.name, Takeover::Replace, token).await;
                 Grounds::Alone
             }
         }

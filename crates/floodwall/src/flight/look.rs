@@ -131,8 +131,11 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             Standing::Fresh => false,
             _ => self.background || (standing <= Standing::Stale && self.wanted(Want::is_read)),
         };
+        // Warm-up and `refresh` are about Redis, which does not have a value loaded without it.
+        let unshared = copy.basis.is_alone() && self.core.cache.wall.redis.is_some();
         let satisfied = |want| match want {
             Want::Value | Want::ValueOrBusy => standing <= Standing::Stale,
+            _ if unshared => false,
             Want::Warm => standing <= Standing::Due,
             Want::Reload => standing == Standing::Fresh,
         };

@@ -131,11 +131,7 @@ impl Redis {
             Takeover::Replace => calls.replace(0, seen, header, lease),
             Takeover::Share => calls.patch(0, seen, 0, header, lease),
         });
-        let won = accepted(&answer.await?);
-        if won {
-            self.note_accepted(name);
-        }
-        Ok(won)
+        Ok(accepted(&answer.await?))
     }
 
     /// `until` is on Redis's clock.

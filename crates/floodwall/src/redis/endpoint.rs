@@ -102,12 +102,21 @@ fn with_certificates(
         reason = "ring lacks post-quantum key exchange, but builds with no more than a C compiler"
     )]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let client_tls = certificates
-        .client
-        .map(|(client_cert, client_key)| redis::ClientTlsConfig { client_cert, client_key });
+    let Certificates { ca, client } = certificates;
+    let pem = |file: Vec<u8>| file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file).to_vec();
+    if ca
+        .as_ref()
+        .is_some_and(|ca| !String::from_utf8_lossy(ca).contains("-----BEGIN CERTIFICATE-----"))
+    {
+        return Err(Error::config("the TLS CA holds no certificate; it must be PEM"));
+    }
+    let client_tls = client.map(|(chain, key)| redis::ClientTlsConfig {
+        client_cert: pem(chain),
+        client_key: pem(key),
+    });
     let client = redis::Client::build_with_tls(
         info,
-        redis::TlsCertificates { client_tls, root_cert: certificates.ca },
+        redis::TlsCertificates { client_tls, root_cert: ca.map(pem) },
     );
     let client = client.map_err(|error| {
         Error::config(format!("bad TLS certificate or key, expected PEM: {error}"))

@@ -100,7 +100,7 @@ pub(super) struct Link {
     pub batch_limit: Arc<BatchLimit>,
     /// The server said `READONLY`. Its address may lead to a new primary by now.
     pub demoted: Notify,
-    /// Whether it refused the last lease, as a full or read-only server does.
+    /// Whether it refuses writes, as a full or read-only server does.
     pub refusing: AtomicBool,
     /// How far the server's clock is ahead of ours.
     offset: AtomicI64,
@@ -188,7 +188,7 @@ impl Link {
         if self.facts.has_time {
             time.cmd("TIME");
         } else {
-            let key = (!self.facts.cluster).then(|| redis.coherence.namespace.clock().to_vec());
+            let key = (!self.facts.cluster).then(|| redis.coherence.namespace.probe(0).to_vec());
             time.cmd("EVAL").arg("return redis.call('TIME')").arg(key.iter().len()).arg(key);
         }
         let sent_at = self.clock.now();

@@ -51,9 +51,13 @@ impl Log {
     }
 
     fn queue(&self, state: &mut State, name: &Name) {
-        let fits = state.undelivered.len() < CAPACITY || state.undelivered.contains_key(name);
+        let wide = self.widen(name);
+        let fits = !state.undelivered.contains_key(&wide) && state.undelivered.len() < CAPACITY;
+        if !fits && !state.undelivered.contains_key(&wide) {
+            state.undelivered.retain(|queued, _| self.widen(queued) != wide);
+        }
         state.serial += 1;
-        state.undelivered.insert(if fits { name.clone() } else { self.widen(name) }, state.serial);
+        state.undelivered.insert(if fits { name.clone() } else { wide }, state.serial);
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) {

@@ -161,6 +161,13 @@ impl Redis {
         }
     }
 
+    /// Whether a reply comes after the push for every earlier change, to whatever key.
+    pub fn pushes_in_order(&self) -> bool {
+        let tracking =
+            |node: &Node| node.link.load().as_ref().is_some_and(|link| link.facts.tracking);
+        matches!(&self.routes.load().primaries[..], [only] if tracking(only))
+    }
+
     pub fn undelivered(&self) -> usize {
         self.log.backlog()
     }
@@ -257,13 +264,16 @@ impl Redis {
         }
     }
 
-    fn note_accepted(&self, name: &[u8]) {
-        if let Some(node) = self.routes.load().node(name)
-            && node.link.load().as_ref().is_some_and(|link| {
-                link.refusing.load(Relaxed) && link.refusing.swap(false, Relaxed)
-            })
-        {
-            tracing::info!(address = node.address, "Redis accepts commands again");
-        }
+    /// Tries a write that changes nothing: the key is never there.
+    async fn accepts_writes(&self, node: &Node, link: &Link) -> bool {
+        let routes = self.routes.load_full();
+        let mut names = (0..1000).map(|attempt| self.coherence.namespace.probe(attempt));
+        let Some(name) =
+            names.find(|name| routes.node(name).is_some_and(|owner| owner.address == node.address))
+        else {
+            return false;
+        };
+        let answer = link.send(redis::pipe().cmd("SET").arg(&name[..]).arg("").arg("XX")).await;
+        answer.is_ok_and(|answer| answer.values == [Value::Nil])
     }
 }

@@ -4,7 +4,10 @@ use super::{Redis, handshake::Failure, link::Link, replica};
 use crate::clock::{MILLISECOND, duration};
 use arc_swap::ArcSwapOption;
 use redis::ConnectionInfo;
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 use tokio::{sync::SetOnce, time::sleep};
 use tokio_util::sync::CancellationToken;
 
@@ -131,6 +134,10 @@ impl Node {
             sleep(redis.heartbeat_interval()).await;
             let now = redis.clock.now();
             link.beat(redis, now).await;
+            if link.refusing.load(Relaxed) && redis.accepts_writes(self, link).await {
+                link.refusing.store(false, Relaxed);
+                tracing::info!(address = self.address, "Redis accepts commands again");
+            }
             if now - touched_at >= 1000 * MILLISECOND {
                 touched_at = now;
                 self.touch_clear_tags(redis, link).await;

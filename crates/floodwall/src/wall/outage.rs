@@ -72,7 +72,6 @@ async fn lift_when_warm(wall: Weak<Shared>) {
     loop {
         tokio::time::sleep(Duration::from_millis(100)).await;
         let Some(wall) = wall.upgrade() else { return };
-        // A full or read-only Redis only shows that it has recovered when a load tries it.
         let (before, health) =
             (*wall.outage.last_load.lock(), wall.redis.as_ref().map(|redis| redis.health()));
         if health != Some(RedisHealth::Up) {

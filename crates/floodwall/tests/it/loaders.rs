@@ -134,7 +134,7 @@ async fn an_error_is_shared_and_the_key_backs_off() {
 #[tokio::test]
 async fn the_loaders_span_belongs_to_the_callers_trace() {
     use tracing_subscriber::{Registry, registry::LookupSpan};
-    let _default = tracing::subscriber::set_default(Registry::default());
+    let _default = capture(Registry::default());
     let scope = Arc::new(Mutex::new(Vec::new()));
     let loader = async |scope: Arc<Mutex<Vec<&'static str>>>, _: i64| {
         tracing::Span::current().with_subscriber(|(id, dispatch)| {

@@ -1,10 +1,16 @@
 //! The library's tests, through its public API. They share one binary to keep the build short.
 
+mod access;
 mod budget;
 mod codecs;
 mod core;
+mod filter;
 mod freshness;
 mod link;
 mod loaders;
+mod observability;
+mod outage;
+mod schedule;
 mod settings;
 mod support;
+mod topology;

@@ -1,6 +1,7 @@
 //! A table that counts its queries and can hold them at a gate.
 
-use floodwall::{Cache, CacheBuilder};
+use floodwall::{BloomFilter, Cache, CacheBuilder};
+use futures_util::{TryFutureExt, stream};
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex},
@@ -48,7 +49,7 @@ impl Db {
         self.0.changed_rows.lock().unwrap().insert(id, Some(row.into()));
     }
 
-    /// Later queries read their rows, then wait.
+    /// Queries from now on read their rows, then wait. Earlier ones go on.
     pub fn hold(&self) {
         self.0.state.send_modify(|state| state.held_from = Some(state.queries.len()));
     }
@@ -104,6 +105,33 @@ impl Db {
 
     pub async fn find(self, id: i64) -> Result<Option<String>, std::io::Error> {
         Ok(self.find_many(vec![id]).await?.pop().map(|(_, row)| row))
+    }
+
+    pub fn behind_in_batches(&self, cache: CacheBuilder<i64, String>) -> Shops {
+        let db = self.clone();
+        cache.batch_loader(move |ids| db.clone().find_many(ids)).unwrap()
+    }
+
+    /// A filter over the ids below `rows` and those inserted by the time that each scan begins.
+    /// Each scan is a query of `scans`, to be counted and held there.
+    pub fn with_filter(
+        &self,
+        cache: CacheBuilder<i64, String>,
+        filter: BloomFilter,
+        rows: i64,
+        scans: &Db,
+    ) -> Shops {
+        let (db, scans) = (self.clone(), scans.clone());
+        self.behind_in_batches(cache.bloom_filter(filter, move || {
+            let inserted: Vec<_> = db.0.changed_rows.lock().unwrap().keys().copied().collect();
+            let ids = stream::iter((0..rows).chain(inserted).map(Ok));
+            scans.clone().find(0).map_ok(|_| ids).try_flatten_stream()
+        }))
+    }
+
+    /// How many keys all queries together have asked for.
+    pub fn keys_loaded(&self) -> usize {
+        self.0.state.borrow().queries.iter().map(Vec::len).sum()
     }
 
     pub fn behind(&self, cache: CacheBuilder<i64, String>) -> Shops {

@@ -2,7 +2,7 @@ mod db;
 mod site;
 
 pub use db::{Db, Shops};
-pub use floodwall::{Cached, ErrorKind, Floodwall, Source};
+pub use floodwall::{Cached, ErrorKind, Floodwall, RedisHealth, Source};
 pub use site::{Site, connected, patient};
 pub use std::time::Duration;
 pub use testbed::eventually;
@@ -20,6 +20,19 @@ pub const fn secs(seconds: u64) -> Duration {
 /// The row, which must exist.
 pub async fn read(shops: &Shops, id: i64) -> String {
     Cached::into_owned(shops.get(&id).await.unwrap().unwrap())
+}
+
+pub async fn read_many(shops: &Shops, ids: impl IntoIterator<Item = i64>) -> Vec<Option<String>> {
+    let found = shops.get_many(&Vec::from_iter(ids)).await.unwrap();
+    found.into_iter().map(|row| row.map(Cached::into_owned)).collect()
+}
+
+pub fn spawn_read_many(
+    shops: &Shops,
+    ids: impl IntoIterator<Item = i64>,
+) -> JoinHandle<Vec<Option<String>>> {
+    let (shops, ids) = (shops.clone(), Vec::from_iter(ids));
+    tokio::spawn(async move { read_many(&shops, ids).await })
 }
 
 pub async fn meta(shops: &Shops, id: i64) -> floodwall::Meta {
@@ -58,10 +71,32 @@ pub async fn becomes(shops: &Shops, id: i64, row: &str) {
     eventually("the new row is served", async || read(shops, id).await == row).await;
 }
 
+/// Sends this thread's spans and events to `subscriber`.
+pub fn capture(
+    subscriber: impl tracing::Subscriber + Send + Sync,
+) -> tracing::subscriber::DefaultGuard {
+    // With only one subscriber alive, `tracing` lets another test's thread switch a call site off.
+    let _ = tracing::subscriber::set_global_default(tracing_subscriber::Registry::default());
+    tracing::subscriber::set_default(subscriber)
+}
+
+pub async fn health_is(wall: &Floodwall, health: RedisHealth) {
+    eventually(&format!("Redis is {health:?}"), async || wall.stats().redis == health).await;
+}
+
+/// Waits until Redis is back and has every invalidation.
+pub async fn recovered(wall: &Floodwall) {
+    health_is(wall, RedisHealth::Up).await;
+    eventually("the queue is replayed", async || wall.stats().undelivered_invalidations == 0).await;
+}
+
 /// Makes a test of each `async fn(Site)` for each kind of site.
 macro_rules! on_every_site {
     ($($test:ident),+ $(,)?) => {
         $crate::support::on_every_site!(@ standalone: $($test)+);
+        $crate::support::on_every_site!(@ untracked: $($test)+);
+        $crate::support::on_every_site!(@ sentinel: $($test)+);
+        $crate::support::on_every_site!(@ cluster: $($test)+);
     };
     (@ $site:ident: $($test:ident)+) => {
         mod $site {$(

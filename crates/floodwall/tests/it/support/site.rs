@@ -3,10 +3,12 @@
 use floodwall::{Floodwall, FloodwallBuilder, RedisHealth};
 use redis::FromRedisValue;
 use std::time::Duration;
-use testbed::Redis;
+use testbed::{Cluster, Redis, SentinelGroup};
 
 pub enum Site {
     Standalone(Redis),
+    Sentinel(Box<SentinelGroup>),
+    Cluster(Cluster),
 }
 
 /// Default settings, but for a timeout that a loaded test machine does not take for an outage.
@@ -16,7 +18,7 @@ pub fn patient(url: &str) -> FloodwallBuilder {
 
 pub async fn connected(builder: FloodwallBuilder) -> Floodwall {
     let wall = builder.connect().await.unwrap();
-    testbed::eventually("Redis is up", async || wall.stats().redis == RedisHealth::Up).await;
+    super::health_is(&wall, RedisHealth::Up).await;
     wall
 }
 
@@ -25,9 +27,24 @@ impl Site {
         Self::Standalone(Redis::start())
     }
 
+    /// A server that speaks only RESP2, and so cannot push.
+    pub fn untracked() -> Self {
+        Self::Standalone(Redis::start_with(&["--rename-command", "HELLO", ""]))
+    }
+
+    pub fn sentinel() -> Self {
+        Self::Sentinel(SentinelGroup::start().into())
+    }
+
+    pub fn cluster() -> Self {
+        Self::Cluster(Cluster::start())
+    }
+
     pub fn builder(&self) -> FloodwallBuilder {
         match self {
             Self::Standalone(redis) => patient(&redis.url()),
+            Self::Sentinel(group) => patient(&group.url()),
+            Self::Cluster(cluster) => patient(&cluster.url()),
         }
     }
 
@@ -40,10 +57,17 @@ impl Site {
     pub fn query<T: FromRedisValue>(&self, command: &[&str]) -> T {
         match self {
             Self::Standalone(redis) => redis.query(command),
+            Self::Sentinel(group) => group.primary().query(command),
+            Self::Cluster(cluster) => cluster.query(command),
         }
     }
 
     pub fn flush(&self) {
-        self.query::<()>(&["FLUSHALL"]);
+        match self {
+            Self::Cluster(cluster) => {
+                cluster.nodes.iter().for_each(|node| node.query(&["FLUSHALL"]))
+            }
+            _ => self.query(&["FLUSHALL"]),
+        }
     }
 }

@@ -1,0 +1,128 @@
+//! The Bloom filter at size, and with Redis in trouble.
+
+use crate::{
+    core::filter::{is_filtered, tight},
+    link::reads,
+    support::*,
+};
+use floodwall::BloomFilter;
+use testbed::{Proxy, Redis};
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_million_junk_ids_barely_reach_the_database() {
+    const MILLION: i64 = 1_000_000;
+    let (redis, db) = (Redis::start(), Db::default());
+    let wall = connected(patient(&redis.url()).outage_ttl(secs(300)).lease(secs(60))).await;
+    let shops = db.with_filter(
+        wall.cache("shop").local_max_bytes(500_000).absent_ttl(secs(300)),
+        BloomFilter::expecting(MILLION as u64),
+        MILLION,
+        &Db::default(),
+    );
+    shops.filter_built().await;
+    let pages: Vec<String> = redis.query(&["KEYS", "fw:app:#filter:*"]);
+    let bytes: usize =
+        pages.iter().map(|page| redis.query::<usize>(&["MEMORY", "USAGE", page])).sum();
+    assert!(bytes < 2_000_000, "{bytes} bytes");
+    for _ in 0..3 {
+        read_many(&shops, 0..1000).await;
+    }
+
+    let loaded = db.keys_loaded();
+
+    for first in (-MILLION..0).step_by(10_000) {
+        assert!(read_many(&shops, first..first + 10_000).await.iter().all(Option::is_none));
+    }
+    let through = db.keys_loaded() - loaded;
+    println!(
+        "{through} of {MILLION} junk ids reached the database; the filter takes {bytes} bytes"
+    );
+    assert!(through <= 12_000, "{through} got through");
+    assert_eq!(shops.stats().filtered as usize + through, MILLION as usize);
+
+    let passed: std::collections::HashSet<_> = db.queries().into_iter().flatten().collect();
+    let (before, local_hits) = (reads(&redis), shops.stats().local_hits);
+    read_many(&shops, (-10_000..0).filter(|id| !passed.contains(id))).await;
+    read_many(&shops, 0..1000).await;
+    assert_eq!((reads(&redis), shops.stats().local_hits), (before, local_hits + 1000));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_filter_that_fills_is_regrown() {
+    let db = Db::default();
+    let shops = db.with_filter(
+        Floodwall::in_memory().cache("shop"),
+        BloomFilter::expecting(100),
+        50_000,
+        &Db::default(),
+    );
+    eventually("the filter has grown", async || shops.stats().filter.unwrap().bytes > 50_000).await;
+    read_many(&shops, -10_000..0).await;
+    assert!(db.keys_loaded() < 120, "{} got through", db.keys_loaded());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unannounced_row_appears_in_bounded_time_even_if_no_scan_works() {
+    for scans_fail in [false, true] {
+        let (db, scans) = (Db::default(), Db::default());
+        let shops = db.with_filter(Floodwall::in_memory().cache("shop"), tight(), 10, &scans);
+        shops.filter_built().await;
+        db.set(-1, "unannounced");
+        assert!(is_filtered(&shops, -1).await);
+        scans.fail(scans_fail);
+        tokio::time::sleep(secs(if scans_fail { 1200 } else { 601 })).await;
+        assert_eq!(read(&shops, -1).await, "unannounced");
+    }
+}
+
+#[tokio::test]
+async fn a_row_announced_during_an_outage_is_found_during_and_after_it() {
+    let (redis, db, scans) = (Redis::start(), Db::default(), Db::default());
+    let proxy = Proxy::start(redis.port());
+    let wall = connected(patient(&proxy.url())).await;
+    let shops = db.with_filter(wall.cache("shop"), tight(), 10, &scans);
+    let peer =
+        db.with_filter(connected(patient(&redis.url())).await.cache("shop"), tight(), 10, &scans);
+    shops.filter_built().await;
+    peer.filter_built().await;
+    assert!(is_filtered(&shops, -1).await && is_filtered(&peer, -1).await);
+    proxy.cut();
+    db.set(-1, "inserted");
+    shops.invalidate(&-1).await.unwrap_err();
+    assert_eq!(read(&shops, -1).await, "inserted");
+    proxy.heal();
+    recovered(&wall).await;
+    assert_eq!(read(&shops, -1).await, "inserted");
+    eventually("the peer finds it", async || peer.get(&-1).await.unwrap().is_some()).await;
+    assert_eq!(scans.loads(), 1);
+}
+
+#[tokio::test]
+async fn a_full_or_restarted_redis_hides_no_announced_row() {
+    let (redis, db, scans) = (Redis::start(), Db::default(), Db::default());
+    let process = async || {
+        db.with_filter(connected(patient(&redis.url())).await.cache("shop"), tight(), 10, &scans)
+    };
+    let shops = process().await;
+    shops.filter_built().await;
+    redis.query::<()>(&["SAVE"]);
+    scans.hold();
+    redis.query::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+    db.set(-1, "inserted");
+    shops.invalidate(&-1).await.unwrap();
+    drop(shops);
+    assert_eq!(read(&process().await, -1).await, "inserted");
+    redis.restart();
+    assert_eq!(read(&process().await, -1).await, "inserted");
+}
+
+#[tokio::test]
+async fn another_schema_versions_filter_is_neither_used_nor_fought_over() {
+    let (site, db, scans) = (Site::standalone(), Db::default(), Db::default());
+    let old = db.with_filter(site.process().await.cache("shop"), tight(), 10, &scans);
+    old.filter_built().await;
+    let new =
+        db.with_filter(site.process().await.cache("shop").schema_version(1), tight(), 20, &scans);
+    new.filter_built().await;
+    assert_eq!((read(&new, 15).await.as_str(), scans.loads()), ("old", 1));
+}
