@@ -7,7 +7,7 @@ use std::{
 };
 
 use tempfile::{NamedTempFile, TempDir};
-use testbed::{Redis, eventually};
+use testbed::{Cluster, Redis, SentinelGroup, eventually};
 
 const PASSWORD: &str = "hunter2-secret";
 const BUDGET: f64 = 32.0;
@@ -53,13 +53,23 @@ const PEAK: usize = 1;
 const P99_MS: usize = 3;
 const RATE: usize = 4;
 const STALE: usize = 5;
+const UP_FRONT: usize = 5;
+const ERRORS: usize = 5;
 const HIT_PERCENT: usize = 5;
 const SAVED: usize = 6;
 
-/// The numbers in a table's three rows.
+const PLAIN: &str = "plain cache-aside";
+const MUTEX: &str = "Floodwall mutex";
+
 fn table(report: &str, name: &str) -> [Vec<f64>; 3] {
+    rows(report, name, [PLAIN, MUTEX, "Floodwall logical expiry"])
+}
+
+/// The numbers in a table's three rows.
+fn rows(report: &str, name: &str, labels: [&str; 3]) -> [Vec<f64>; 3] {
     let (_, table) = report.split_once(&format!("\n{name}:")).expect(report);
-    ["plain cache-aside", "Floodwall mutex", "Floodwall logical expiry"].map(|label| {
+    let table = table.split("\n\n\n").next().unwrap();
+    labels.map(|label| {
         let row = table.lines().find_map(|line| line.trim().strip_prefix(label)).expect(report);
         let cells = row.split_whitespace().map(|cell| cell.replace([',', '%', 'm', 's'], ""));
         cells.map(|cell| cell.parse().unwrap()).collect()
@@ -71,7 +81,7 @@ fn assert_attacks_are_held(report: &str, processes: f64) {
     let [plain, mutex, logical] = table(report, "Breakdown");
     for row in [&mutex, &logical] {
         // On a machine slow enough, the key falls due again during the attack.
-        let half_ttls = (1550.0 / row[RATE] / 0.5).floor();
+        let half_ttls = (1550.0 / row[RATE] / 0.25).floor();
         assert!((1.0..=1.0 + half_ttls).contains(&row[QUERIES]));
         assert_eq!(row[PEAK], 1.0);
     }
@@ -79,15 +89,35 @@ fn assert_attacks_are_held(report: &str, processes: f64) {
     assert_eq!([plain[STALE], mutex[STALE]], [0.0, 0.0]);
     assert!(logical[STALE] >= 1.0);
 
-    let [plain, mutex, logical] = table(report, "Avalanche");
+    let [plain, mutex, logical] = table(report, "Avalanche (expiry)");
     for row in [&mutex, &logical] {
         assert!((1.0..=BUDGET * processes).contains(&row[PEAK]));
     }
     assert_eq!([plain[STALE], mutex[STALE]], [0.0, 0.0]);
 
-    let [plain, mutex, logical] = table(report, "Penetration");
-    assert_eq!([plain[QUERIES], mutex[QUERIES], logical[QUERIES]], [3000.0, 200.0, 200.0]);
-    assert!(plain[P99_MS] >= 20.0, "the stated latency is added");
+    let labels = [PLAIN, MUTEX, "Floodwall warm-up"];
+    let [plain, mutex, warmed] = rows(report, "Avalanche (cold start)", labels);
+    assert!(plain[QUERIES] >= 500.0);
+    assert_eq!([mutex[QUERIES], mutex[UP_FRONT]], [500.0, 0.0]);
+    assert_eq!([warmed[QUERIES], warmed[UP_FRONT]], [500.0, 500.0]);
+    assert!(warmed[PEAK] <= BUDGET * processes);
+
+    for (name, ids) in
+        [("Penetration (repeated ids)", 100.0), ("Penetration (distinct ids)", 1000.0)]
+    {
+        let [plain, mutex, filtered] = rows(report, name, [PLAIN, MUTEX, "Floodwall Bloom filter"]);
+        assert_eq!([plain[QUERIES], mutex[QUERIES]], [1000.0, ids]);
+        assert!(plain[P99_MS] >= 20.0, "the stated latency is added");
+        assert_eq!(filtered[UP_FRONT], 1.0, "one process scans, and that is counted");
+        assert!(filtered[QUERIES] <= 1.0 + ids * 0.05);
+    }
+
+    let [plain, fallback, mutex] = rows(report, "Outage", [PLAIN, "plain with fallback", MUTEX]);
+    assert_eq!([plain[QUERIES], plain[ERRORS]], [0.0, 500.0]);
+    for row in [&fallback, &mutex] {
+        assert_eq!([row[QUERIES], row[ERRORS]], [500.0, 0.0]);
+    }
+    assert!((1.0..=BUDGET * processes).contains(&mutex[PEAK]));
 }
 
 /// A Redis that holds other people's keys, one of them from another run of the demo.
@@ -136,14 +166,76 @@ impl SharedRedis {
 }
 
 #[test]
-fn runs_with_no_server() {
-    assert_attacks_are_held(&succeeds(&[]), 1.0);
+fn runs_with_no_server_and_charts_that_run() {
+    let directory = TempDir::new().unwrap();
+    let chart = directory.path().join("queries.SVG");
+    let report = succeeds(&["--chart", chart.to_str().unwrap()]);
+    assert_attacks_are_held(&report, 1.0);
+    assert!(report.contains("a port of the demo's own"));
+
+    let svg = fs::read_to_string(chart).unwrap();
+    let (_, breakdown) = svg.split_once(">Breakdown<").unwrap();
+    let (_, peak) = breakdown.split_once(">peak ").unwrap();
+    let peak: f64 = peak.split('<').next().unwrap().replace(',', "").parse().unwrap();
+    assert_eq!(peak, table(&report, "Breakdown")[0][PEAK]);
+    // The top of each line, in pixels from the top of its panel.
+    let lines = svg.split(r#" d="M0 115H"#).skip(1).map(|line| line.split('"').next().unwrap());
+    let heights = |line: &str| {
+        line.split('V').skip(1).map(|y| y.split('H').next().unwrap().parse::<u8>().unwrap()).min()
+    };
+    let tops: Vec<_> = lines.map(heights).collect();
+    assert_eq!(tops.len(), 6 * 3);
+    assert!(tops[0].unwrap() < tops[1].unwrap(), "the stampede rises above the mutex");
+}
+
+#[test]
+fn an_unwritable_chart_is_refused_before_the_run() {
+    let directory = TempDir::new().unwrap();
+    let inside = |name| directory.path().join(name).to_str().unwrap().to_owned();
+    fs::create_dir(inside("directory.svg")).unwrap();
+    for (name, message) in [
+        ("missing/chart.svg", "cannot write the chart to"),
+        ("directory.svg", "cannot write the chart to"),
+        ("chart.png", "ends in .svg"),
+    ] {
+        let text = printed(demo(&["--chart", &inside(name)]).output().unwrap(), 1);
+        assert!(text.starts_with("error: ") && text.contains(message), "{text}");
+    }
+
+    fs::write(inside("old.svg"), "kept").unwrap();
+    for name in ["old.svg", "new.svg"] {
+        fails(&["--chart", &inside(name), "--keys", "no-such-log.txt"], 1, "cannot replay");
+    }
+    assert_eq!(fs::read_to_string(inside("old.svg")).unwrap(), "kept");
+    assert_eq!(fs::read_dir(&directory).unwrap().count(), 2);
+}
+
+#[test]
+fn tls_sentinel_and_cluster_are_refused_with_nothing_written() {
+    let (cluster, group) = (Cluster::start(), SentinelGroup::start());
+    let tls = format!("rediss://demo:{PASSWORD}@127.0.0.1:{}", group.primary().port());
+    for (url, kind) in [
+        (tls, "TLS"),
+        (group.url(), "Sentinel"),
+        (group.sentinels[0].url(), "Sentinel"),
+        (cluster.url(), "Cluster"),
+    ] {
+        fails(&["--redis", &url], 1, &format!("the demo does not support {kind}"));
+    }
+    for node in cluster.nodes.iter().chain(&group.servers) {
+        assert_eq!(node.query::<usize>(&["DBSIZE"]), 0);
+    }
 }
 
 #[test]
 fn processes_share_a_redis_and_leave_it_as_found() {
     let redis = SharedRedis::start();
-    assert_attacks_are_held(&succeeds(&["--redis", &redis.url(), "--processes", "3"]), 3.0);
+    // The outage's relay has to pass on a password that needs escaping.
+    redis.0.query::<()>(&["ACL", "SETUSER", "demo", &format!(">{PASSWORD}@%41/")]);
+    let url = redis.url().replace(PASSWORD, &format!("{PASSWORD}%40%2541%2F"));
+    let mut bystander = redis.0.connection();
+    assert_attacks_are_held(&succeeds(&["--redis", &url, "--processes", "3"]), 3.0);
+    redis::cmd("PING").exec(&mut bystander).expect("the outage cuts no other client");
     redis.assert_as_found();
 }
 

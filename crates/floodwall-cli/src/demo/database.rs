@@ -1,4 +1,4 @@
-//! The shop table in SQLite, and the one query that the caches protect.
+//! The shop table in SQLite, and the queries that the caches make.
 
 use std::{
     path::Path,
@@ -9,7 +9,8 @@ use std::{
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use sqlx::{
-    Connection, SqliteConnection, SqlitePool,
+    Connection, Sqlite, SqliteConnection, SqlitePool,
+    pool::PoolConnection,
     sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous},
 };
 
@@ -95,15 +96,26 @@ impl Database {
     }
 
     pub async fn find_shop(self, id: String) -> sqlx::Result<Option<Shop>> {
-        let _running = RunningQuery { database: &self, start: now_micros() };
-        let mut connection = self.pool.acquire().await?;
+        let (_running, mut connection) = self.begin_query().await?;
+        let query = sqlx::query_as("SELECT id, name, revision FROM shop WHERE id = ?").bind(id);
+        let row = query.fetch_optional(&mut *connection).await?;
+        Ok(row.map(|(id, name, revision)| Shop { id, name, revision }))
+    }
+
+    /// The Bloom filter's scan.
+    pub async fn all_ids(self) -> sqlx::Result<Vec<String>> {
+        let (_running, mut connection) = self.begin_query().await?;
+        sqlx::query_scalar("SELECT id FROM shop").fetch_all(&mut *connection).await
+    }
+
+    async fn begin_query(&self) -> sqlx::Result<(RunningQuery<'_>, PoolConnection<Sqlite>)> {
+        let running = RunningQuery { database: self, start: now_micros() };
+        let connection = self.pool.acquire().await?;
         let added_latency = self.recording().added_latency;
         if !added_latency.is_zero() {
             tokio::time::sleep(added_latency).await;
         }
-        let query = sqlx::query_as("SELECT id, name, revision FROM shop WHERE id = ?").bind(id);
-        let row = query.fetch_optional(&mut *connection).await?;
-        Ok(row.map(|(id, name, revision)| Shop { id, name, revision }))
+        Ok((running, connection))
     }
 
     fn recording(&self) -> MutexGuard<'_, Recording> {

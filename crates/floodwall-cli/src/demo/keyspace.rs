@@ -1,9 +1,9 @@
 //! The demo's own corner of the user's Redis.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
-use redis::{AsyncConnectionConfig, Client, RedisError, aio::MultiplexedConnection};
+use anyhow::{Context, Result, anyhow, bail};
+use redis::{AsyncConnectionConfig, Client, RedisError, Value, aio::MultiplexedConnection};
 use serde::{Deserialize, Serialize};
 
 /// Generous, because the callers can keep every core of the machine busy.
@@ -26,20 +26,32 @@ impl Keyspace {
         format!("fw:{}:", self.namespace)
     }
 
-    /// Proves that Redis answers, and says where the keys will be.
+    /// Proves, with no write, that the demo can use this Redis, and says where the keys will be.
     pub async fn check(&self) -> Result<String> {
-        self.connect().await?;
+        let scheme = self.url.split(':').next().unwrap_or_default().trim().to_ascii_lowercase();
+        let unsupported = match scheme.as_str() {
+            "rediss" | "valkeys" => Some("TLS"),
+            "redis+sentinel" | "rediss+sentinel" => Some("Sentinel"),
+            _ => match server_mode(&mut self.connect().await?).await.as_deref() {
+                Some("cluster") => Some("Cluster"),
+                Some("sentinel") => Some("Sentinel"),
+                _ => None,
+            },
+        };
+        if let Some(unsupported) = unsupported {
+            bail!(
+                "the demo does not support {unsupported}, though the library does. Give --redis a \
+                 standalone server, such as redis://127.0.0.1:6379, or leave it out"
+            );
+        }
         let address = self.client()?.get_connection_info().addr().to_string();
         Ok(format!("Redis at {address}, under {}* (removed at the end)", self.prefix()))
     }
 
     pub async fn connect(&self) -> Result<MultiplexedConnection> {
         let client = self.client()?;
-        let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(REDIS_TIMEOUT))
-            .set_response_timeout(Some(REDIS_TIMEOUT));
         let connected = async {
-            let mut redis = client.get_multiplexed_async_connection_with_config(&config).await?;
+            let mut redis = client.get_multiplexed_async_connection_with_config(&patient()).await?;
             redis::cmd("PING").exec_async(&mut redis).await?;
             Ok(redis)
         };
@@ -54,6 +66,14 @@ impl Keyspace {
         })
     }
 
+    /// Sends nothing, so it also succeeds with a port that only hangs up.
+    pub async fn connect_without_greeting(&self) -> Result<MultiplexedConnection> {
+        let server = self.client()?.get_connection_info().clone();
+        let silent = server.redis_settings().clone().set_skip_set_lib_name();
+        let client = Client::open(server.set_redis_settings(silent))?;
+        Ok(client.get_multiplexed_async_connection_with_config(&patient()).await?)
+    }
+
     pub async fn remove_keys(&self) -> Result<()> {
         let pattern = format!("{}*", self.prefix());
         let removed = async {
@@ -65,11 +85,23 @@ impl Keyspace {
         removed.await.with_context(|| format!("the demo could not remove its keys, {pattern}"))
     }
 
-    fn client(&self) -> Result<Client> {
+    pub fn client(&self) -> Result<Client> {
         Client::open(self.url.as_str()).map_err(|error| {
             anyhow!("--redis needs a URL such as redis://127.0.0.1:6379 ({error})")
         })
     }
+}
+
+fn patient() -> AsyncConnectionConfig {
+    AsyncConnectionConfig::new()
+        .set_connection_timeout(Some(REDIS_TIMEOUT))
+        .set_response_timeout(Some(REDIS_TIMEOUT))
+}
+
+/// `HELLO` needs no ACL permission. A proxy may not know it, and then passes for one server.
+async fn server_mode(redis: &mut MultiplexedConnection) -> Option<String> {
+    let mut hello: HashMap<String, Value> = redis::cmd("HELLO").query_async(redis).await.ok()?;
+    redis::from_redis_value(hello.remove("mode")?).ok()
 }
 
 async fn sweep(redis: &mut MultiplexedConnection, pattern: &str) -> Result<usize> {

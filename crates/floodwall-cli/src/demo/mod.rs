@@ -3,12 +3,15 @@
 //! This process plans and reports. Worker processes hold the caches and play the callers.
 
 mod access_log;
+mod chart;
 mod database;
 mod fleet;
 mod keyspace;
 mod measure;
+mod relay;
 mod report;
 mod scenario;
+mod store;
 mod strategy;
 mod worker;
 
@@ -21,10 +24,12 @@ use anyhow::{Context, Result};
 
 pub use self::worker::work;
 use self::{
+    chart::Chart,
     database::ShopTable,
     fleet::Fleet,
     keyspace::Keyspace,
     measure::Samples,
+    report::Table,
     scenario::Scenario,
     strategy::Strategy,
     worker::{Order, Schedule, Site},
@@ -48,9 +53,13 @@ pub struct Options {
     #[arg(value_parser = clap::value_parser!(u8).range(1..=32))]
     processes: u8,
 
-    /// Replay this access log, one key a line, in place of the three attacks
+    /// Replay this access log, one key a line, in place of the attacks
     #[arg(long, value_name = "FILE")]
     keys: Option<PathBuf>,
+
+    /// Plot database queries over time, with and without Floodwall, in this file
+    #[arg(long, value_name = "FILE.svg")]
+    chart: Option<PathBuf>,
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -58,9 +67,10 @@ pub async fn run(options: Options) -> Result<()> {
         options.processes == 1 || options.redis.is_some(),
         "processes share their cache through Redis: add --redis URL, or leave out --processes"
     );
+    let chart = options.chart.map(Chart::check).transpose()?;
     let scenarios = match &options.keys {
         Some(path) => vec![Scenario::replay(access_log::read(path)?)],
-        None => vec![Scenario::breakdown(), Scenario::avalanche(), Scenario::penetration()],
+        None => Scenario::attacks(options.redis.is_some()),
     };
     let keyspace = options.redis.map(Keyspace::unique);
     let cache_place = match &keyspace {
@@ -79,6 +89,11 @@ pub async fn run(options: Options) -> Result<()> {
         outcome = compare(&scenarios, &site, &cache_place, &mut fleet) => outcome,
     };
 
+    let outcome = outcome.and_then(|tables| match &chart {
+        Some(chart) => Ok(report::chart_saved(chart.save(&tables)?)?),
+        None => Ok(()),
+    });
+
     // The workers go first, or they would write keys behind the sweep.
     fleet.stop().await;
     let Some(keyspace) = &site.keyspace else { return outcome };
@@ -93,23 +108,25 @@ async fn compare(
     site: &Site,
     cache_place: &str,
     fleet: &mut Fleet,
-) -> Result<()> {
+) -> Result<Vec<Table>> {
     report::introduction(cache_place, fleet.len())?;
     let ids = scenarios.iter().flat_map(Scenario::existing_ids);
     let mut shops = ShopTable::create(&site.database, ids).await?;
     fleet.order::<()>(|_| Order::Join(site.clone())).await?;
 
+    let mut tables = Vec::new();
     for scenario in scenarios {
-        let mut table = report::Table::begin(scenario)?;
-        for strategy in Strategy::ALL {
+        let mut table = Table::begin(scenario)?;
+        for strategy in scenario.strategies {
             let progress = report::progress(strategy);
             let samples = run_trial(scenario, strategy, fleet, &mut shops).await?;
             drop(progress);
             table.row(strategy, samples.figures())?;
         }
         table.end()?;
+        tables.push(table);
     }
-    Ok(())
+    Ok(tables)
 }
 
 async fn run_trial(

@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, Write},
+    path::Path,
     time::Duration,
 };
 
@@ -31,6 +32,8 @@ const RATE: Column = Column {
     cell: |f| count(f.requests_per_second.round() as usize),
 };
 const STALE: Column = Column { heading: ["stale", "answers"], cell: |f| count(f.stale_answers) };
+const EARLY: Column = Column { heading: ["queries", "up front"], cell: |f| count(f.early_queries) };
+const ERRORS: Column = Column { heading: ["", "errors"], cell: |f| count(f.errors) };
 const HIT_RATIO: Column = Column {
     heading: ["hit", "ratio"],
     cell: |f| format!("{:.1}%", 100.0 * f.hits as f64 / f.requests as f64),
@@ -40,13 +43,17 @@ const SAVED: Column =
 
 pub fn introduction(cache_place: &str, processes: usize) -> io::Result<()> {
     let mut out = io::stdout().lock();
-    writeln!(out, "A \"get shop by id\" service gets the same traffic behind three caches:\n")?;
+    writeln!(out, "A \"get shop by id\" service gets the same traffic behind different caches:\n")?;
     for strategy in Strategy::ALL {
         writeln!(out, "  {:LABEL_WIDTH$}  {}", strategy.label(), strategy.explanation())?;
     }
     writeln!(out, "\nDatabase:  SQLite, {CONNECTIONS} connections a process; more queries queue")?;
     writeln!(out, "Cache:     {cache_place}")?;
     writeln!(out, "Processes: {processes}")
+}
+
+pub fn chart_saved(path: &Path) -> io::Result<()> {
+    writeln!(io::stdout(), "\nChart: {}", path.display())
 }
 
 /// A spinner on the terminal, if there is one, until it is dropped.
@@ -59,14 +66,17 @@ pub fn progress(strategy: Strategy) -> ProgressBar {
 }
 
 pub struct Table {
+    pub name: &'static str,
     columns: &'static [Column],
-    rows: Vec<(Strategy, Figures)>,
+    pub rows: Vec<(Strategy, Figures)>,
 }
 
 impl Table {
     pub fn begin(scenario: &Scenario) -> io::Result<Self> {
         let columns: &[Column] = match scenario.kind {
-            Kind::Attack => &[QUERIES, PEAK, P50, P99, RATE, STALE],
+            Kind::Expiry => &[QUERIES, PEAK, P50, P99, RATE, STALE],
+            Kind::Cold => &[QUERIES, PEAK, P50, P99, RATE, EARLY],
+            Kind::Outage => &[QUERIES, PEAK, P50, P99, RATE, ERRORS],
             Kind::Replay => &[QUERIES, PEAK, P50, P99, RATE, HIT_RATIO, SAVED],
         };
         writeln!(
@@ -80,7 +90,7 @@ impl Table {
         for line in 0..2 {
             print_line("", columns.iter().map(|column| column.heading[line].to_owned()))?;
         }
-        Ok(Self { columns, rows: Vec::new() })
+        Ok(Self { name: scenario.name, columns, rows: Vec::new() })
     }
 
     pub fn row(&mut self, strategy: Strategy, figures: Figures) -> io::Result<()> {
@@ -89,18 +99,22 @@ impl Table {
         Ok(())
     }
 
-    /// Sums up with Floodwall's default mode against no protection.
-    pub fn end(self) -> io::Result<()> {
-        let [(Strategy::Plain, plain), (Strategy::Mutex, mutex), ..] = &self.rows[..] else {
-            return Ok(());
+    /// Sums up with the table's protection against the unprotected row that answers its callers.
+    pub fn end(&self) -> io::Result<()> {
+        let (protection, plain, protected) = match &self.rows[..] {
+            [(_, plain), _, (Strategy::Warmed, warmed)] => ("warm-up", plain, warmed),
+            [(_, plain), _, (Strategy::Filtered, filtered)] => ("the filter", plain, filtered),
+            [.., (_, plain), (Strategy::Mutex, mutex)]
+            | [(_, plain), (Strategy::Mutex, mutex), ..] => ("the mutex", plain, mutex),
+            _ => return Ok(()),
         };
         writeln!(
             io::stdout(),
-            "\n  With the mutex, queries went from {} to {}, and their peak from {} to {}.",
+            "\n  With {protection}, queries went from {} to {}, and their peak from {} to {}.",
             count(plain.queries),
-            count(mutex.queries),
+            count(protected.queries),
             count(plain.peak_queries),
-            count(mutex.peak_queries),
+            count(protected.peak_queries),
         )
     }
 }

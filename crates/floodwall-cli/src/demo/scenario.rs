@@ -4,11 +4,16 @@ use std::{collections::HashSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{report::count, strategy::Strategy};
+use super::{
+    report::count,
+    strategy::Strategy::{self, Fallback, Filtered, Logical, Mutex, Plain, Warmed},
+};
 
 const ATTACK_LATENCY: Duration = Duration::from_millis(20);
 /// Shorter, since a log can have many thousands of distinct keys.
 const REPLAY_LATENCY: Duration = Duration::from_millis(2);
+/// The rows of the table, unless a log is replayed.
+pub const SHOPS: usize = 500;
 /// Outlasts any run, yet lets Redis drop the entries of a demo that was killed.
 pub const LONG_TTL: Duration = Duration::from_secs(3600);
 
@@ -16,6 +21,7 @@ pub struct Scenario {
     pub name: &'static str,
     pub kind: Kind,
     pub story: String,
+    pub strategies: [Strategy; 3],
     /// How long the cached keys age before the first request.
     pub head_start: Duration,
     pub conditions: Conditions,
@@ -26,7 +32,9 @@ pub struct Scenario {
 
 #[derive(Clone, Copy)]
 pub enum Kind {
-    Attack,
+    Expiry,
+    Cold,
+    Outage,
     Replay,
 }
 
@@ -37,9 +45,13 @@ pub struct Conditions {
     pub added_latency: Duration,
     /// Read once before the clock starts.
     pub cached_first: Vec<String>,
+    /// What the strategy with warm-up loads.
+    pub warm_up: Vec<String>,
     /// How long a caller rests after each answer.
     pub pause: Duration,
     pub rows_exist: bool,
+    /// Redis is out of reach, and a failed request is counted instead of ending the demo.
+    pub outage: bool,
 }
 
 /// One process's share of one row of a table.
@@ -60,16 +72,30 @@ impl Default for Conditions {
             cached_first: Vec::new(),
             pause: Duration::ZERO,
             rows_exist: true,
+            warm_up: Vec::new(),
+            outage: false,
         }
     }
 }
 
 impl Scenario {
-    pub fn breakdown() -> Self {
-        let (callers, ttl, hot_id) = (1550, Duration::from_secs(1), "7".to_owned());
+    pub fn attacks(with_redis: bool) -> Vec<Self> {
+        vec![
+            Self::breakdown(),
+            Self::outage(with_redis),
+            Self::avalanche(),
+            Self::cold_start(),
+            Self::penetration("Penetration (repeated ids)", 100, 10),
+            Self::penetration("Penetration (distinct ids)", 1000, 1),
+        ]
+    }
+
+    fn breakdown() -> Self {
+        let (callers, ttl, hot_id) = (1550, Duration::from_millis(500), "7".to_owned());
         Self {
             name: "Breakdown",
-            kind: Kind::Attack,
+            kind: Kind::Expiry,
+            strategies: [Plain, Mutex, Logical],
             story: format!(
                 "one popular shop expires, and {} callers ask for it at once.",
                 count(callers)
@@ -81,19 +107,18 @@ impl Scenario {
         }
     }
 
-    pub fn avalanche() -> Self {
-        let (callers, shops, ttl) = (500, 500, Duration::from_secs(2));
-        let ids: Vec<_> = (1..=shops).map(|id| id.to_string()).collect();
+    fn avalanche() -> Self {
+        let (callers, shops, ttl) = (500, SHOPS, Duration::from_secs(1));
+        let ids = first_shops(shops);
         Self {
-            name: "Avalanche",
-            kind: Kind::Attack,
-            story: format!(
-                "{shops} shops were cached together, and expire while {callers} callers browse them."
-            ),
+            name: "Avalanche (expiry)",
+            kind: Kind::Expiry,
+            strategies: [Plain, Mutex, Logical],
+            story: format!("{shops} shops expire together while {callers} callers browse them."),
             // The traffic lasts about half a TTL, with the expiry in its middle.
             head_start: ttl.mul_f64(0.7),
             callers,
-            requests: shuffled(&ids, 20),
+            requests: shuffled(&ids, 10),
             conditions: Conditions {
                 ttl,
                 cached_first: ids,
@@ -103,17 +128,53 @@ impl Scenario {
         }
     }
 
-    pub fn penetration() -> Self {
-        let (callers, missing) = (500, 200);
-        let ids: Vec<_> = (1..=missing).map(|id| format!("-{id}")).collect();
+    fn cold_start() -> Self {
+        let (callers, shops) = (500, SHOPS);
+        let ids = first_shops(shops);
         Self {
-            name: "Penetration",
-            kind: Kind::Attack,
-            story: format!("{callers} callers keep asking for {missing} shops that do not exist."),
+            name: "Avalanche (cold start)",
+            kind: Kind::Cold,
+            strategies: [Plain, Mutex, Warmed],
+            story: format!("the cache is empty, and {callers} callers browse {shops} shops."),
             head_start: Duration::ZERO,
             callers,
-            requests: shuffled(&ids, 15),
+            requests: shuffled(&ids, 4),
+            conditions: Conditions { warm_up: ids, ..Conditions::default() },
+        }
+    }
+
+    fn penetration(name: &'static str, missing: usize, times: usize) -> Self {
+        let callers = 500;
+        let ids: Vec<_> = (1..=missing).map(|id| format!("-{id}")).collect();
+        Self {
+            name,
+            kind: Kind::Cold,
+            strategies: [Plain, Mutex, Filtered],
+            story: format!("{callers} callers ask for {} shops that do not exist.", count(missing)),
+            head_start: Duration::ZERO,
+            callers,
+            requests: shuffled(&ids, times),
             conditions: Conditions { rows_exist: false, ..Conditions::default() },
+        }
+    }
+
+    fn outage(with_redis: bool) -> Self {
+        let how = if with_redis {
+            "The demo connects through a relay of its own and cuts that. Your server stays up."
+        } else {
+            "With no --redis to cut, the caches dial a port of the demo's own that only hangs up."
+        };
+        Self {
+            name: "Outage",
+            kind: Kind::Outage,
+            strategies: [Plain, Fallback, Mutex],
+            story: format!(
+                "Redis is gone, and {SHOPS} callers each ask for a different shop.\n{how}"
+            ),
+            head_start: Duration::ZERO,
+            callers: SHOPS,
+            requests: first_shops(SHOPS),
+            conditions: Conditions { outage: true, ..Conditions::default() },
         }
     }
 
@@ -123,6 +184,7 @@ impl Scenario {
         Self {
             name: "Replay",
             kind: Kind::Replay,
+            strategies: [Plain, Mutex, Logical],
             story: format!(
                 "your log against an empty cache. Distinct keys: {}. Callers: {callers}.",
                 count(distinct)
@@ -147,12 +209,19 @@ impl Scenario {
         let requests_of =
             |caller| self.requests.iter().skip(caller).step_by(self.callers).cloned().collect();
         Trial {
-            cache_name: format!("{}-{strategy:?}", self.name).to_lowercase(),
+            cache_name: format!("{}-{strategy:?}", self.name)
+                .to_lowercase()
+                .replace(' ', "-")
+                .replace(['(', ')'], ""),
             strategy,
             conditions: self.conditions.clone(),
             callers: (worker..self.callers).step_by(workers).map(requests_of).collect(),
         }
     }
+}
+
+fn first_shops(shops: usize) -> Vec<String> {
+    (1..=shops).map(|id| id.to_string()).collect()
 }
 
 /// Each id `times` times, in an order that is the same on every run.

@@ -1,45 +1,52 @@
 //! "Get shop by id", once for each way of caching it.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
-use anyhow::{Result, ensure};
-use floodwall::{Cache, Cached, Floodwall, RedisHealth, Source};
-use redis::{AsyncCommands, aio::MultiplexedConnection};
+use anyhow::{Context, Result, ensure};
+use floodwall::{BloomFilter, Cache, Cached, Floodwall, RedisHealth, Source};
+use futures_util::{TryFutureExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::{
     database::{CONNECTIONS, Database, Shop},
     keyspace::{Keyspace, REDIS_TIMEOUT},
-    scenario::{LONG_TTL, Trial},
+    scenario::{Conditions, LONG_TTL, SHOPS, Trial},
+    store::Store,
 };
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Strategy {
     Plain,
+    Fallback,
     Mutex,
     Logical,
+    Warmed,
+    Filtered,
 }
 
 impl Strategy {
-    pub const ALL: [Self; 3] = [Self::Plain, Self::Mutex, Self::Logical];
+    pub const ALL: [Self; 6] =
+        [Self::Plain, Self::Fallback, Self::Mutex, Self::Logical, Self::Warmed, Self::Filtered];
 
     pub fn label(self) -> &'static str {
         match self {
             Self::Plain => "plain cache-aside",
+            Self::Fallback => "plain with fallback",
             Self::Mutex => "Floodwall mutex",
             Self::Logical => "Floodwall logical expiry",
+            Self::Warmed => "Floodwall warm-up",
+            Self::Filtered => "Floodwall Bloom filter",
         }
     }
 
     pub fn explanation(self) -> &'static str {
         match self {
             Self::Plain => "every caller that misses the cache queries the database",
+            Self::Fallback => "the same, and an error from Redis counts as a miss",
             Self::Mutex => "one caller queries, and the rest wait for its answer",
             Self::Logical => "callers get the old value at once while one query renews it",
+            Self::Warmed => "the mutex, with the shops loaded up front",
+            Self::Filtered => "the mutex, behind a filter of all ids, built up front",
         }
     }
 }
@@ -51,7 +58,7 @@ pub struct Answer {
 }
 
 pub enum Service {
-    Plain { store: Store, database: Database, ttl: Duration },
+    Plain { store: Store, database: Database, ttl: Duration, falls_back: bool },
     Protected { wall: Floodwall, shops: Cache<String, Shop> },
 }
 
@@ -62,29 +69,69 @@ impl Service {
         keyspace: Option<&Keyspace>,
     ) -> Result<Self> {
         let ttl = trial.conditions.ttl;
-        if let Strategy::Plain = trial.strategy {
+        if let Strategy::Plain | Strategy::Fallback = trial.strategy {
             let store = Store::open(keyspace, &trial.cache_name).await?;
-            return Ok(Self::Plain { store, database, ttl });
+            let falls_back = matches!(trial.strategy, Strategy::Fallback);
+            return Ok(Self::Plain { store, database, ttl, falls_back });
         }
         let wall = connect(keyspace).await?;
         let mut shops = wall.cache::<String, Shop>(&trial.cache_name).ttl(ttl);
         if let Strategy::Logical = trial.strategy {
             shops = shops.stale_while_revalidate(LONG_TTL);
         }
+        if let Strategy::Filtered = trial.strategy {
+            let database = database.clone();
+            shops = shops.bloom_filter(BloomFilter::expecting(SHOPS as _), move || {
+                let ids = database.clone().all_ids();
+                ids.map_ok(|ids| stream::iter(ids.into_iter().map(Ok::<_, sqlx::Error>)))
+                    .try_flatten_stream()
+            });
+        }
         let shops = shops.loader_with(database, Database::find_shop)?;
         Ok(Self::Protected { wall, shops })
     }
 
+    /// Warm-up, or the filter's scan: what a strategy asks of the database before any caller comes.
+    pub async fn work_up_front(&self, trial: &Trial) -> Result<()> {
+        let Self::Protected { shops, .. } = self else { return Ok(()) };
+        if let Strategy::Warmed = trial.strategy {
+            let report = shops.warm(stream::iter(trial.conditions.warm_up.clone())).await;
+            report.first_error.map_or(Ok(()), Err).context("warm-up failed")?;
+        }
+        tokio::time::timeout(4 * REDIS_TIMEOUT, shops.filter_built())
+            .await
+            .context("the Bloom filter was not built; check that Redis is up and takes writes")
+    }
+
+    /// Floodwall carries on without Redis, so only this shows that a row means what its table says.
+    pub fn ensure_redis_is_up(&self, expected: bool) -> Result<()> {
+        let Self::Protected { wall, .. } = self else { return Ok(()) };
+        let up = matches!(wall.stats().redis, RedisHealth::Up | RedisHealth::NotUsed);
+        ensure!(
+            up || !expected,
+            "Redis is down or refuses writes; check the server, and run the demo again"
+        );
+        ensure!(expected || !up, "Floodwall still reached Redis during the outage");
+        Ok(())
+    }
+
     pub async fn get(&self, id: &str) -> Result<Option<Answer>> {
         match self {
-            Self::Plain { store, database, ttl } => {
+            Self::Plain { store, database, ttl, falls_back } => {
                 let answer = |shop, from_cache| Answer { shop, from_cache, marked_stale: false };
-                if let Some(shop) = store.get(id).await? {
+                if let Some(shop) = store
+                    .get(id)
+                    .await
+                    .or_else(|error| if *falls_back { Ok(None) } else { Err(error) })?
+                {
                     return Ok(Some(answer(shop, true)));
                 }
                 let shop = database.clone().find_shop(id.to_owned()).await?.map(Arc::new);
                 if let Some(shop) = &shop {
-                    store.set(shop, *ttl).await?;
+                    store
+                        .set(shop, *ttl)
+                        .await
+                        .or_else(|error| if *falls_back { Ok(()) } else { Err(error) })?;
                 }
                 Ok(shop.map(|shop| answer(shop, false)))
             }
@@ -100,17 +147,17 @@ impl Service {
     }
 
     /// Lets background loads end, so that their queries are counted, and shuts down.
-    pub async fn finish(&self) -> Result<()> {
+    pub async fn finish(&self, conditions: &Conditions) -> Result<()> {
         let Self::Protected { wall, .. } = self else { return Ok(()) };
-        loop {
+        // Only a key that nears its expiry is loaded in the background.
+        let mut loading = conditions.ttl < LONG_TTL;
+        while loading {
             // Pause first: a refresh that was just started is not in the statistics yet.
             tokio::time::sleep(Duration::from_millis(100)).await;
             let stats = wall.stats();
-            if stats.loads_in_flight + stats.loads_queued == 0 {
-                break;
-            }
+            loading = stats.loads_in_flight + stats.loads_queued > 0;
         }
-        ensure_healthy(wall)?;
+        self.ensure_redis_is_up(!conditions.outage)?;
         wall.shutdown(REDIS_TIMEOUT).await;
         Ok(())
     }
@@ -122,65 +169,5 @@ async fn connect(keyspace: Option<&Keyspace>) -> Result<Floodwall> {
         builder = builder.redis(url).namespace(namespace);
         builder = builder.redis_timeout(REDIS_TIMEOUT).lease(2 * REDIS_TIMEOUT);
     }
-    let wall = builder.connect().await?;
-    ensure_healthy(&wall)?;
-    Ok(wall)
-}
-
-/// Floodwall carries on without Redis, but then the figures would not mean what the table says.
-fn ensure_healthy(wall: &Floodwall) -> Result<()> {
-    ensure!(
-        matches!(wall.stats().redis, RedisHealth::Up | RedisHealth::NotUsed),
-        "Redis is down or refuses writes; check the server, and run the demo again"
-    );
-    Ok(())
-}
-
-/// Where plain cache-aside keeps its copies.
-pub enum Store {
-    Memory(Mutex<HashMap<String, (Instant, Arc<Shop>)>>),
-    Redis { connection: MultiplexedConnection, prefix: String },
-}
-
-impl Store {
-    async fn open(keyspace: Option<&Keyspace>, cache_name: &str) -> Result<Self> {
-        let Some(keyspace) = keyspace else { return Ok(Self::Memory(Mutex::default())) };
-        let prefix = format!("{}{cache_name}:", keyspace.prefix());
-        Ok(Self::Redis { connection: keyspace.connect().await?, prefix })
-    }
-
-    async fn get(&self, id: &str) -> Result<Option<Arc<Shop>>> {
-        match self {
-            Self::Memory(copies) => {
-                let copies = copies.lock().unwrap_or_else(PoisonError::into_inner);
-                let fresh = copies.get(id).filter(|(expiry, _)| Instant::now() < *expiry);
-                Ok(fresh.map(|(_, shop)| shop.clone()))
-            }
-            Self::Redis { connection, prefix } => {
-                let key = format!("{prefix}{id}");
-                let json: Option<String> = connection.clone().get(key).await.map_err(failed)?;
-                Ok(json.map(|json| serde_json::from_str(&json)).transpose()?.map(Arc::new))
-            }
-        }
-    }
-
-    async fn set(&self, shop: &Arc<Shop>, ttl: Duration) -> Result<()> {
-        match self {
-            Self::Memory(copies) => {
-                let mut copies = copies.lock().unwrap_or_else(PoisonError::into_inner);
-                copies.insert(shop.id.clone(), (Instant::now() + ttl, shop.clone()));
-                Ok(())
-            }
-            Self::Redis { connection, prefix } => {
-                let (key, json) = (format!("{prefix}{}", shop.id), serde_json::to_string(&**shop)?);
-                let options = redis::SetOptions::default()
-                    .with_expiration(redis::SetExpiry::PX(ttl.as_millis() as u64));
-                connection.clone().set_options(key, json, options).await.map_err(failed)
-            }
-        }
-    }
-}
-
-fn failed(error: redis::RedisError) -> anyhow::Error {
-    anyhow::anyhow!("Redis failed ({error}); the demo needs a standalone server that takes writes")
+    Ok(builder.connect().await?)
 }

@@ -22,6 +22,7 @@ use super::{
     database::Database,
     keyspace::Keyspace,
     measure::{Samples, Span, now_micros},
+    relay::Relay,
     scenario::{Conditions, Trial},
     strategy::Service,
 };
@@ -68,17 +69,40 @@ async fn obey(orders: &mut Lines<BufReader<Stdin>>) -> Result<()> {
 
     while let Some(order) = next_order().await? {
         let Order::Prepare(trial) = order else { bail!("expected Prepare") };
-        let service = Service::start(&trial, database.clone(), site.keyspace.as_ref()).await?;
-        try_join_all(trial.conditions.cached_first.iter().map(|id| service.get(id))).await?;
+        let (service, _relay) = prepare(&trial, &database, site.keyspace.as_ref()).await?;
         reply(Ok(()))?;
 
         let Some(Order::Attack(schedule)) = next_order().await? else { bail!("expected Attack") };
-        database.start_recording(trial.conditions.added_latency);
         let attack = Arc::new(Attack { service, schedule, conditions: trial.conditions });
         let samples = attack.run(trial.callers).await?;
         reply(Ok(Samples { queries: database.stop_recording(), ..samples }))?;
     }
     Ok(())
+}
+
+/// Leaves the database recording. The relay must outlive the attack.
+async fn prepare(
+    trial: &Trial,
+    database: &Database,
+    keyspace: Option<&Keyspace>,
+) -> Result<(Service, Option<Relay>)> {
+    let conditions = &trial.conditions;
+    let mut relay = if conditions.outage { Some(Relay::start(keyspace).await?) } else { None };
+    let route = relay.as_ref().map(|relay| &relay.keyspace).or(keyspace);
+    // A filter starts its scan as soon as its cache exists.
+    database.start_recording(conditions.added_latency);
+    let service = Service::start(trial, database.clone(), route).await?;
+    service.ensure_redis_is_up(keyspace.is_some() || !conditions.outage)?;
+    if !conditions.cached_first.is_empty() {
+        database.stop_recording();
+        try_join_all(conditions.cached_first.iter().map(|id| service.get(id))).await?;
+        database.start_recording(conditions.added_latency);
+    }
+    service.work_up_front(trial).await?;
+    if let Some(relay) = &mut relay {
+        relay.cut().await;
+    }
+    Ok((service, relay))
 }
 
 fn reply(reply: Result<impl Serialize, String>) -> Result<()> {
@@ -102,7 +126,7 @@ impl Attack {
             async { task.await? }
         });
         let samples = try_join_all(tasks).await?;
-        self.service.finish().await?;
+        self.service.finish(&self.conditions).await?;
         Ok(samples.into_iter().sum())
     }
 
@@ -115,6 +139,10 @@ impl Attack {
             let answer = self.service.get(&id).await;
             samples.requests.push(Span::since(asked_at));
 
+            if answer.is_err() && self.conditions.outage {
+                samples.errors += 1;
+                continue;
+            }
             let answer = answer.with_context(|| format!("the request for {id:?} failed"))?;
             let found = answer.as_ref().map(|answer| &answer.shop.id);
             let expected = self.conditions.rows_exist.then_some(&id);
