@@ -18,6 +18,7 @@ pub struct Scale {
     pub local_sample: Duration,
     pub redis_keys: usize,
     pub cold_keys: usize,
+    pub memory_keys: u64,
     pub callers_per_process: usize,
     pub load_millis: &'static [u64],
     pub timeouts: Timeouts,
@@ -30,6 +31,7 @@ impl Scale {
         local_sample: Duration::from_millis(100),
         redis_keys: 50_000,
         cold_keys: 10_000,
+        memory_keys: 1_000_000,
         callers_per_process: 400,
         // These end at five different points of the recipe's 50 ms polling cycle, its best included.
         load_millis: &[60, 95, 130, 165, 200],
@@ -42,6 +44,7 @@ impl Scale {
         local_sample: Duration::from_millis(1),
         redis_keys: 512,
         cold_keys: 128,
+        memory_keys: 2000,
         callers_per_process: 20,
         load_millis: &[60],
         timeouts: Timeouts::Patient,
@@ -107,14 +110,42 @@ impl Bench {
         units: [Unit; N],
         set_up: impl FnOnce(&str) -> Result<Vec<Contender<'a, N>>>,
     ) -> Result<()> {
+        self.row_of(self.scale.rounds, name, units, set_up)
+    }
+
+    /// A row of one round, for a figure that is slow to take and does not drift with the machine's speed.
+    pub fn steady_row<'a, const N: usize>(
+        &self,
+        name: &str,
+        units: [Unit; N],
+        set_up: impl FnOnce(&str) -> Result<Vec<Contender<'a, N>>>,
+    ) -> Result<()> {
+        self.row_of(1, name, units, set_up)
+    }
+
+    /// Runs `work` on a worker thread, as a request handler would run.
+    pub fn run_task<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.runtime.block_on(self.runtime.spawn(work))?
+    }
+
+    fn row_of<'a, const N: usize>(
+        &self,
+        rounds: usize,
+        name: &str,
+        units: [Unit; N],
+        set_up: impl FnOnce(&str) -> Result<Vec<Contender<'a, N>>>,
+    ) -> Result<()> {
         if !self.filters.is_empty() && !self.filters.iter().any(|filter| name.contains(filter)) {
             return Ok(());
         }
         let _runtime = self.runtime.enter();
         let redis = testbed::Redis::start();
         let mut contenders = set_up(&redis.url()).with_context(|| format!("setting up {name}"))?;
-        let samples = interleave(&mut contenders, self.scale.rounds)
-            .with_context(|| format!("measuring {name}"))?;
+        let samples =
+            interleave(&mut contenders, rounds).with_context(|| format!("measuring {name}"))?;
 
         if !self.ran_a_row.replace(true) {
             self.print_heading()?;

@@ -92,7 +92,7 @@ impl Deref for Owned {
 
 /// `GET` on a multiplexed connection, then JSON. It reads what a [`Recipe`] stored.
 #[derive(Clone)]
-pub struct PlainGet(MultiplexedConnection);
+pub struct PlainGet(pub MultiplexedConnection);
 
 impl PlainGet {
     pub async fn connect(url: &str) -> Result<Self> {

@@ -28,6 +28,17 @@ pub enum Settings {
     LocalTierOffWithPostcard,
 }
 
+pub async fn connect(url: &str, timeouts: Timeouts) -> Result<Floodwall> {
+    let mut builder = Floodwall::builder().redis(url).namespace("bench");
+    if timeouts == Timeouts::Patient {
+        let patience = Duration::from_secs(10);
+        builder = builder.redis_timeout(patience).lease(3 * patience).outage_ttl(3 * patience);
+    }
+    let wall = builder.connect().await?;
+    ensure!(matches!(wall.stats().redis, RedisHealth::Up), "Floodwall did not reach Redis");
+    Ok(wall)
+}
+
 /// A cache of shops on a `Floodwall` of its own.
 pub struct Subject<K: ShopKey> {
     wall: Floodwall,
@@ -41,13 +52,7 @@ impl<K: ShopKey> Subject<K> {
         settings: Settings,
         timeouts: Timeouts,
     ) -> Result<Self> {
-        let mut builder = Floodwall::builder().redis(url).namespace("bench");
-        if timeouts == Timeouts::Patient {
-            let patience = Duration::from_secs(10);
-            builder = builder.redis_timeout(patience).lease(3 * patience).outage_ttl(3 * patience);
-        }
-        let wall = builder.connect().await?;
-        ensure!(matches!(wall.stats().redis, RedisHealth::Up), "Floodwall did not reach Redis");
+        let wall = connect(url, timeouts).await?;
 
         let load = |database: Arc<Database>, key: K| async move {
             anyhow::Ok(Some(database.load(key.id()?).await))

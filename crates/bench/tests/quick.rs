@@ -42,6 +42,8 @@ fn a_quick_run_prints_every_row_and_a_stampede_loads_once() {
         ("redis-hit/first-read/", "moka + recipe", 2),
         ("redis-hit/tier-off/", "GET + JSON", 6),
         ("cold-keys/", "moka + recipe", 1),
+        ("get-many/", "MGET + MessagePack", 1),
+        ("memory/warm-up", "a tenth of the keys", 1),
         ("stampede/", "recipe", 3),
         ("stampede/", "moka + recipe", 3),
     ] {
