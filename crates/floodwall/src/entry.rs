@@ -54,6 +54,15 @@ pub(crate) fn new_token() -> u64 {
     std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0u8).max(1)
 }
 
+/// Its lowest bit says that the lease before it failed or ran out, and was not voided.
+pub(crate) fn lease_token(after_failure: bool) -> u64 {
+    (new_token() | 2) & !1 | u64::from(after_failure)
+}
+
+pub(crate) fn follows_failure(lease: u64) -> bool {
+    lease & 1 == 1
+}
+
 /// Reads big-endian fields off the front of a record whose length is already checked.
 pub(crate) struct Fields<'a>(pub &'a [u8]);
 

@@ -41,7 +41,7 @@ mod tags;
 mod trust;
 mod wall;
 
-pub use cache::{Cache, CacheBuilder, WarmReport};
+pub use cache::{Cache, CacheBuilder, EntryState, Inspection, WarmReport};
 pub use cached::{Cached, Meta, Source};
 pub use error::{BoxError, Error, ErrorKind};
 pub use filter::BloomFilter;

@@ -143,9 +143,16 @@ impl Policy {
         times.fresh_until - times.loaded_at + window
     }
 
-    /// How long a tag must last from the start of a load to outlive that load's entry.
+    pub fn keeps_for_ever(&self) -> bool {
+        self.ttl + self.stale_window() >= ENDLESS
+    }
+
+    /// How long a tag must last from the start of a load to outlive that load's entry. An entry
+    /// that is kept for ever prolongs its tags when it is stored.
     pub fn tag_lifetime(&self) -> Micros {
-        self.load_timeout + self.ttl + self.stale_window()
+        let entry =
+            if self.keeps_for_ever() { self.ttl_of(true) } else { self.ttl + self.stale_window() };
+        self.load_timeout.min(86_400 * SECOND) + entry
     }
 }
 

@@ -102,12 +102,16 @@ impl Ticket {
             }
             // A nested load is bounded by its lender, which has been admitted already.
             if demand.lenders.is_empty()
-                && let Some(reason) = queue.refusal(&needs, rank, demand.keys, demand.patience)
+                && let Some(reason) = queue.refusal(&needs, rank, demand)
             {
                 return Err(reason);
             }
             let granted = Arc::new(SetOnce::new());
-            queue.push(&needs, rank, Waiter { granted: granted.clone(), keys: demand.keys });
+            queue.push(
+                &needs,
+                rank,
+                Waiter { granted: granted.clone(), keys: demand.keys, cost: demand.cost },
+            );
             Ok((rank, Some(granted)))
         })?;
         Ok(Self { budget: budget.clone(), needs, rank, granted, used: false.into() })

@@ -23,10 +23,9 @@ struct Loan {
 }
 
 impl Permit {
-    /// Notes that a loader ran under this permit, and for how long.
-    pub fn spend(&self, load_time: Micros) {
+    /// Notes that a loader ran, so its turn under the rate limit is not given back.
+    pub fn spend(&self) {
         self.ticket.used.store(true, Relaxed);
-        self.ticket.budget.state.lock().queue.record(load_time);
     }
 
     fn holds(&self, lane: &Arc<Lane>) -> bool {
@@ -39,6 +38,8 @@ impl Permit {
 pub(crate) struct Demand {
     pub callers: usize,
     pub keys: usize,
+    /// How long its loader is expected to take.
+    pub cost: Micros,
     /// How long its callers will wait.
     pub patience: Micros,
     /// The permits of the loaders that await it.

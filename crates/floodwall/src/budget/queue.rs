@@ -1,5 +1,6 @@
 //! Who loads next. Pure bookkeeping: the caller holds the lock and supplies the time.
 
+use super::Demand;
 use crate::clock::{MILLISECOND, Micros};
 use std::{
     cmp::Reverse,
@@ -15,6 +16,8 @@ use tokio::sync::SetOnce;
 pub(crate) const MAX_QUEUED_KEYS: usize = 10_000;
 /// A rate limit lets loads bunch up by this much, since timers are not finer than a millisecond.
 const RATE_BURST: Micros = 10 * MILLISECOND;
+
+const URGENCIES: usize = 16;
 
 /// One cache's own cap.
 pub(crate) struct Lane {
@@ -47,13 +50,18 @@ impl Needs {
 /// callers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
-    urgency: Reverse<u32>,
+    urgency: Reverse<usize>,
     arrival: u64,
 }
 
 impl Rank {
     pub fn with_callers(self, callers: usize) -> Self {
-        Self { urgency: Reverse(callers.checked_ilog2().map_or(0, |log| log + 1)), ..self }
+        Self {
+            urgency: Reverse(
+                callers.checked_ilog2().map_or(0, |log| log as usize + 1).min(URGENCIES - 1),
+            ),
+            ..self
+        }
     }
 
     fn is_background(self) -> bool {
@@ -64,13 +72,22 @@ impl Rank {
 pub(super) struct Waiter {
     pub granted: Arc<SetOnce<()>>,
     pub keys: usize,
+    /// How long its loader is expected to take.
+    pub cost: Micros,
 }
 
 /// Loads with the same needs, so that only the first of each line has to be considered.
 struct Line {
     needs: Needs,
     waiters: BTreeMap<Rank, Waiter>,
-    foreground: usize,
+    /// By urgency.
+    backlog: [Backlog; URGENCIES],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Backlog {
+    loads: usize,
+    cost: Micros,
 }
 
 pub(super) struct Queue {
@@ -82,8 +99,6 @@ pub(super) struct Queue {
     next_turn: f64,
     lines: Vec<Line>,
     arrivals: u64,
-    mean_load_time: f64,
-    samples: f64,
 }
 
 impl Queue {
@@ -96,8 +111,6 @@ impl Queue {
             next_turn: 0.0,
             lines: Vec::new(),
             arrivals: 0,
-            mean_load_time: 0.0,
-            samples: 0.0,
         }
     }
 
@@ -106,41 +119,37 @@ impl Queue {
         Rank { urgency: Reverse(0), arrival: self.arrivals }.with_callers(callers)
     }
 
-    pub fn record(&mut self, load_time: Micros) {
-        self.samples = (self.samples + 1.0).min(32.0);
-        self.mean_load_time += (load_time as f64 - self.mean_load_time) / self.samples;
-    }
-
     /// Why a newcomer should not wait, if it should not.
-    pub fn refusal(
-        &self,
-        needs: &Needs,
-        rank: Rank,
-        keys: usize,
-        patience: Micros,
-    ) -> Option<&'static str> {
+    pub fn refusal(&self, needs: &Needs, rank: Rank, demand: &Demand) -> Option<&'static str> {
         let room = if rank.is_background() { MAX_QUEUED_KEYS / 2 } else { MAX_QUEUED_KEYS };
-        if self.queued_keys + keys > room {
+        if self.queued_keys + demand.keys > room {
             return Some("the queue of loads is full");
         }
         // Another cache's backlog behind its own cap does not hold this load up.
         let rivals =
             self.lines.iter().filter(|line| line.needs.lane.is_none() || line.needs.same(needs));
-        let ahead: usize = rivals.map(|line| line.foreground).sum();
+        let ahead = rivals.flat_map(|line| &line.backlog[rank.urgency.0..]);
+        let (loads, cost) = ahead
+            .fold((0, 0), |(loads, cost), backlog| (loads + backlog.loads, cost + backlog.cost));
         let width = needs.lane.as_ref().map_or(self.limit, |lane| lane.cap.min(self.limit));
-        let pace = (self.mean_load_time / width as f64).max(self.interval);
-        let late = ahead > 0 && ahead as f64 * pace + self.mean_load_time > patience as f64;
+        let wait = (cost as f64 / width as f64).max(loads as f64 * self.interval);
+        let late = loads > 0 && wait as Micros + demand.cost > demand.patience;
         (late && !rank.is_background())
             .then_some("the queue of loads is too long to answer within `wait_timeout`")
     }
 
     pub fn push(&mut self, needs: &Needs, rank: Rank, waiter: Waiter) {
         let at = self.lines.iter().position(|line| line.needs.same(needs)).unwrap_or_else(|| {
-            self.lines.push(Line { needs: needs.clone(), waiters: BTreeMap::new(), foreground: 0 });
+            self.lines.push(Line {
+                needs: needs.clone(),
+                waiters: BTreeMap::new(),
+                backlog: Default::default(),
+            });
             self.lines.len() - 1
         });
         self.queued_keys += waiter.keys;
-        self.lines[at].foreground += usize::from(!rank.is_background());
+        let backlog = &mut self.lines[at].backlog[rank.urgency.0];
+        *backlog = Backlog { loads: backlog.loads + 1, cost: backlog.cost + waiter.cost };
         self.lines[at].waiters.insert(rank, waiter);
     }
 
@@ -149,7 +158,8 @@ impl Queue {
         let at = self.lines.iter().position(|line| line.needs.same(needs))?;
         let waiter = self.lines[at].waiters.remove(&rank)?;
         self.queued_keys -= waiter.keys;
-        self.lines[at].foreground -= usize::from(!rank.is_background());
+        let backlog = &mut self.lines[at].backlog[rank.urgency.0];
+        *backlog = Backlog { loads: backlog.loads - 1, cost: backlog.cost - waiter.cost };
         if self.lines[at].waiters.is_empty() {
             self.lines.swap_remove(at);
         }

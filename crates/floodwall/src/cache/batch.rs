@@ -48,7 +48,11 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
                 Start::Asked(asked) => asks.push((place, key, address, asked)),
             }
         }
-        asks.iter_mut().filter_map(|(.., asked)| asked.as_mut()).for_each(|asked| asked.send());
+        // The first is sent as it is awaited.
+        asks.iter_mut()
+            .filter_map(|(.., asked)| asked.as_mut())
+            .skip(1)
+            .for_each(|asked| asked.send());
 
         let mut misses = Vec::new();
         for (place, key, address, asked) in asks {

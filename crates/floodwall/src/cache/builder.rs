@@ -7,16 +7,15 @@ use crate::{
     clock::{ENDLESS, MILLISECOND, micros},
     codec::{Codec, MessagePack},
     error::{BoxError, Error, require},
-    filter::{Filter, KeyHash, KeySource},
+    filter::{Filter, KeySource},
     flight::Loaders,
-    key::text_of,
     local::LocalTier,
     names::check_label,
     policy::Policy,
     wall::Shared,
 };
 use futures_util::{Stream, StreamExt};
-use std::{marker::PhantomData, sync::Arc, time::Duration};
+use std::{marker::PhantomData, pin::Pin, sync::Arc, time::Duration};
 
 /// The settings of one cache. Made by [`Floodwall::cache`](crate::Floodwall::cache), and finished
 /// by giving it a loader.
@@ -26,7 +25,7 @@ pub struct CacheBuilder<K, V, C = MessagePack> {
     name: String,
     policy: Policy,
     tags_of: Option<TagsOf<K>>,
-    filter: Option<(BloomFilter, KeySource)>,
+    filter: Option<(BloomFilter, Box<dyn KeySource>)>,
     codec: C,
     value: PhantomData<fn() -> V>,
 }
@@ -121,16 +120,29 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static, C> CacheB
     /// Answers "absent" for most keys that have no row, without asking Redis or the database.
     /// `all_keys` streams every key that has one. Invalidate a key after inserting its row.
     pub fn bloom_filter<Keys, E>(
-        mut self,
+        self,
         filter: BloomFilter,
         all_keys: impl Fn() -> Keys + Send + Sync + 'static,
     ) -> Self
     where
         Keys: Stream<Item = Result<K, E>> + Send + 'static,
-        E: Into<BoxError>,
+        E: Into<BoxError> + 'static,
     {
-        let hash = |key: Result<K, E>| Ok(KeyHash::of(&text_of(&key.map_err(Into::into)?)));
-        self.filter = Some((filter, Box::new(move || all_keys().map(hash).boxed())));
+        self.bloom_filter_with(filter, all_keys, |all_keys| all_keys().boxed())
+    }
+
+    /// As [`bloom_filter`](Self::bloom_filter), for a stream that borrows `state`, as a driver's
+    /// rows borrow its pool.
+    pub fn bloom_filter_with<S: Send + Sync + 'static, E: Into<BoxError> + 'static>(
+        mut self,
+        filter: BloomFilter,
+        state: S,
+        all_keys: impl Fn(&S) -> Pin<Box<dyn Stream<Item = Result<K, E>> + Send + '_>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.filter = Some((filter, Box::new((state, all_keys))));
         self
     }
 }
@@ -176,6 +188,21 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static, C: Codec<
         E: Into<BoxError> + 'static,
     {
         self.build(Loaders { one: None, many: None }.with_many(load))
+    }
+
+    /// As [`batch_loader`](Self::batch_loader), handing each call a clone of `state`.
+    pub fn batch_loader_with<S, Load, Rows, E>(
+        self,
+        state: S,
+        load: impl Fn(S, Vec<K>) -> Load + Send + Sync + 'static,
+    ) -> Result<Cache<K, V>, Error>
+    where
+        S: Clone + Send + Sync + 'static,
+        Load: Future<Output = Result<Rows, E>> + Send + 'static,
+        Rows: IntoIterator<Item = (K, V)> + 'static,
+        E: Into<BoxError> + 'static,
+    {
+        self.batch_loader(move |keys| load(state.clone(), keys))
     }
 
     /// Builds the cache around both: `one` for a lone key, and `many` for several.

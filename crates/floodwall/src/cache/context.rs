@@ -144,6 +144,13 @@ impl Context {
         )
     }
 
+    pub fn redis_down(&self) -> Error {
+        Error::new(
+            ErrorKind::RedisDown,
+            format!("cache `{}` needs Redis for this, and it is down or refuses writes", self.name),
+        )
+    }
+
     pub fn late(&self) -> Error {
         let waited = crate::clock::duration(self.policy.wait_timeout);
         Error::new(

@@ -4,6 +4,7 @@ mod batch;
 mod builder;
 mod context;
 mod core;
+mod inspect;
 mod read;
 mod rewarm;
 mod schedule;
@@ -11,6 +12,7 @@ mod sighting;
 mod warm;
 
 pub use builder::CacheBuilder;
+pub use inspect::{EntryState, Inspection};
 pub use warm::WarmReport;
 
 pub(crate) use context::{Address, Context};
@@ -25,8 +27,8 @@ use crate::{
     redis::Removal,
     stats::CacheStats,
 };
-use futures_util::Stream;
-use std::{fmt, sync::Arc};
+use futures_util::{Stream, StreamExt};
+use std::{fmt, future::ready, sync::Arc};
 
 /// A read-through cache of `V` by `K`. Clones are cheap and share everything.
 ///
@@ -197,12 +199,35 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Cache<K, 
         self.core.warm(keys, progress).await
     }
 
+    /// As [`warm_with_progress`](Self::warm_with_progress), for keys that come from a query. It
+    /// stops at the stream's first error, and returns that once the keys before it are done.
+    pub async fn try_warm<E>(
+        &self,
+        keys: impl Stream<Item = Result<K, E>>,
+        progress: impl FnMut(&WarmReport),
+    ) -> Result<WarmReport, E> {
+        let mut failure = None;
+        let keys = keys.scan(&mut failure, |failure, key| {
+            ready(key.map_err(|error| **failure = Some(error)).ok())
+        });
+        let report = self.core.warm(keys, progress).await;
+        failure.map_or(Ok(report), Err)
+    }
+
+    /// The entry's state, age, lease and value. It never loads.
+    pub async fn inspect<Q: Key + ToOwned<Owned = K> + ?Sized>(
+        &self,
+        key: &Q,
+    ) -> Result<Inspection<V>, Error> {
+        self.core.in_time(self.core.inspect(&self.core.address(&key.to_owned())?)).await
+    }
+
     /// Waits until the Bloom filter is built, here or by a peer. Reads work before that, without
-    /// its protection. Returns at once if the cache has no filter.
+    /// its protection. It has no deadline, but ends on shutdown or if the cache has no filter.
     pub async fn filter_built(&self) {
         self.core.start_tasks();
         if let Some(filter) = &self.core.filter {
-            filter.built().await;
+            self.core.stop.token().run_until_cancelled(filter.built()).await;
         }
     }
 

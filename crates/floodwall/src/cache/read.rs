@@ -105,7 +105,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         }
         self.cache.counters.read(Count::Miss, address.local_key());
         let Some(want) = want else { return Ok(None) };
-        if want == Want::ValueOrBusy && (miss.leased || self.flights.is_busy(&address.name)) {
+        if want == Want::ValueOrBusy && miss.leased {
             return Err(self.cache.busy());
         }
         let (waiter, member) = self.join(key, address, miss, want);
@@ -244,8 +244,8 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         miss: Miss,
         want: Want,
     ) -> (Waiter<V>, Option<Member<K, V>>) {
-        let (waiter, flight) = self.flights.join(&address.name, want);
-        if flight.is_none() && matches!(want, Want::Value | Want::ValueOrBusy) {
+        let (waiter, flight) = self.flights.join(&address.name, want, || self.cache.busy());
+        if flight.is_none() && want == Want::Value {
             self.cache.counters.add(Count::Coalesced);
         }
         let member = flight.map(|flight| Member::new(self, key, address.clone(), flight));
@@ -266,8 +266,9 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
     ) -> Result<Found<V>, Error> {
         let policy = &self.cache.policy;
         let mut answer = pin!(waiter.answer());
+        // A loader must not go on while the load that it awaited still runs on its permit.
         let outcome = match policy.stale_if_error {
-            0 => answer.await,
+            window if window == 0 || inside_loader() => answer.await,
             _ => match timeout(duration(policy.soft_timeout), &mut answer).await {
                 Ok(outcome) => outcome,
                 Err(_) => match self.last_resort(address).await {

@@ -79,7 +79,7 @@ impl<K, V: 'static> Core<K, V> {
     /// `None` if Redis could not say.
     pub async fn sight(&self, address: &Address, asked: Option<Asked>) -> Option<Sighting> {
         let (redis, mut asked) = (self.cache.wall.redis.as_ref()?, asked?);
-        asked.send();
+        asked.tags.send();
         let reply = asked.entry.reply(redis, &address.name).await.ok()?;
         let mut tokens = asked.tags.tokens(redis, &address.tags).await.ok()?;
         let header = reply.bytes().and_then(|bytes| Header::decode(bytes, reply.offset()));

@@ -7,19 +7,27 @@ pub(crate) use page::KeyHash;
 
 use crate::{
     cache::Context,
-    clock::{Micros, micros},
+    clock::{Micros, SECOND, micros},
     error::{BoxError, Error, require},
-    key::Name,
+    key::{Key, Name, text_of},
     redis::{Redis, Unavailable},
     stats::FilterStats,
     tags::AskedTags,
     trust::Basis,
 };
-use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, stream::BoxStream};
 use page::{PAGES, Page};
 use parking_lot::Mutex;
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicI64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 use tokio::sync::{Notify, watch};
+
+const SIZE_CHECK: Micros = 10 * SECOND;
 
 /// The size and upkeep of a Bloom filter.
 #[derive(Clone, Copy, Debug)]
@@ -73,8 +81,22 @@ impl BloomFilter {
     }
 }
 
-pub(crate) type KeySource =
-    Box<dyn Fn() -> BoxStream<'static, Result<KeyHash, BoxError>> + Send + Sync>;
+/// Every key that has a row.
+pub(crate) trait KeySource: Send + Sync {
+    fn scan(&self) -> BoxStream<'_, Result<KeyHash, BoxError>>;
+}
+
+impl<S, F, K, E> KeySource for (S, F)
+where
+    S: Send + Sync,
+    F: Fn(&S) -> BoxStream<'_, Result<K, E>> + Send + Sync,
+    K: Key + 'static,
+    E: Into<BoxError> + 'static,
+{
+    fn scan(&self) -> BoxStream<'_, Result<KeyHash, BoxError>> {
+        self.1(&self.0).map(|key| Ok(KeyHash::of(&text_of(&key.map_err(Into::into)?)))).boxed()
+    }
+}
 
 /// A page as this process may use it.
 #[derive(Clone)]
@@ -103,16 +125,17 @@ struct Slot {
 
 pub(crate) struct Filter {
     settings: BloomFilter,
-    source: KeySource,
+    source: Box<dyn KeySource>,
     names: Vec<Name>,
     slots: Box<[Mutex<Slot>]>,
     /// A lookup found a page missing, old or overfull.
     wanted: Notify,
+    size_checked: AtomicI64,
     stats: watch::Sender<FilterStats>,
 }
 
 impl Filter {
-    pub fn new(settings: BloomFilter, source: KeySource, cache: &Context) -> Self {
+    pub fn new(settings: BloomFilter, source: Box<dyn KeySource>, cache: &Context) -> Self {
         Self {
             settings,
             source,
@@ -121,6 +144,7 @@ impl Filter {
                 .collect(),
             slots: (0..PAGES).map(|_| Mutex::default()).collect(),
             wanted: Notify::new(),
+            size_checked: (-1).into(),
             stats: watch::Sender::default(),
         }
     }
@@ -144,7 +168,12 @@ impl Filter {
 
     fn view_rules_out(&self, view: &View, hash: KeyHash, now: Micros) -> bool {
         let page = view.page().filter(|page| now < page.built_at + self.settings.lifetime());
-        if page.is_none_or(|page| page.count > page.capacity) {
+        // One full page may be chance, and a survey can cost a read of every page.
+        let overfull = |page: &Page| {
+            page.count > page.capacity
+                && self.size_checked.swap(now / SIZE_CHECK, Relaxed) != now / SIZE_CHECK
+        };
+        if page.is_none_or(overfull) {
             self.wanted.notify_one();
         }
         matches!(view, View::Usable(_)) && page.is_some_and(|page| !page.may_contain(hash))
@@ -177,7 +206,8 @@ impl Filter {
         let (name, clear_tag) = (&self.names[index], std::slice::from_ref(&cache.clear_tag));
         let mark = redis.coherence.mark(name);
         let read = redis.read(name);
-        let tags = AskedTags::new(redis, clear_tag, cache.reuse(true), cache.now());
+        let mut tags = AskedTags::new(redis, clear_tag, cache.reuse(true), cache.now());
+        tags.send();
         let reply = read.reply(redis, name).await?;
         let tokens = tags.tokens(redis, clear_tag).await?;
         let page = reply.bytes().and_then(|bytes| Page::decode(bytes, reply.offset()));

@@ -114,7 +114,7 @@ impl Filter {
         let mut pages = vec![blank.built(cache.policy.schema.version, stamp, cache.now()); PAGES];
         let patience = duration(cache.policy.load_timeout);
         let scan = async {
-            let mut chunks = (self.source)().ready_chunks(1024);
+            let mut chunks = self.source.scan().ready_chunks(1024);
             while let Some(chunk) = timeout(patience, chunks.next())
                 .await
                 .map_err(|_| "it gave no key within `load_timeout`")?

@@ -3,7 +3,7 @@
 use super::{
     Answer, Want,
     drive::Member,
-    load::{Claim, Outset},
+    load::{Claim, Lease, Outset},
 };
 use crate::{
     Key,
@@ -11,7 +11,7 @@ use crate::{
     clock::{ENDLESS, Micros},
     entry::{HEADER_LEN, Header, State, Times},
     local::LocalCopy,
-    redis::{Fill, Takeover, Unavailable},
+    redis::{Fill, Unavailable},
     stats::Count,
     tags::{AskedTags, Reuse, Tokens},
     trust::{Voucher, Witness},
@@ -58,7 +58,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             cache.policy.times(value.is_none(), cache.now(), load_time, fastrand::f64());
         if value.is_some() && cache.policy.refresh_every.is_some() {
             // On Redis's clock, so that every process gives a key the same moment.
-            let offset = if let Claim::Lease { offset, .. } = claim { offset } else { 0 };
+            let offset = if let Claim::Lease(lease, _) = &claim { lease.offset } else { 0 };
             times = cache
                 .policy
                 .scheduled(times, (xxh3_64(&self.address.name) >> 8) as Micros - offset);
@@ -66,8 +66,8 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
 
         let starved = matches!(claim, Claim::Private { starved: true, .. });
         let grounds = match claim {
-            Claim::Lease { token, offset, tokens, .. } => {
-                self.store(&mut entry, state, times, token, offset, tokens).await
+            Claim::Lease(lease, tokens) => {
+                self.store(&mut entry, state, times, lease, tokens).await
             }
             Claim::Private { id, voucher, tokens, .. } => Grounds::Redis {
                 voucher: Some(voucher),
@@ -79,6 +79,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             Claim::Alone => Grounds::Alone,
         };
 
+        let unshared = matches!(grounds, Grounds::Alone) && cache.wall.redis.is_some();
         let copy_on = |basis| {
             LocalCopy::new(self.address.local_key(), value.map(Arc::new), encoded_len, times, basis)
         };
@@ -100,18 +101,17 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
                 (copy, witness, !starved)
             }
             Grounds::Alone => {
-                let shared = cache.wall.redis.is_some();
-                let until = if shared { cache.now() + cache.wall.outage_ttl } else { ENDLESS };
+                let until = if unshared { cache.now() + cache.wall.outage_ttl } else { ENDLESS };
                 let copy = copy_on(cache.basis(Voucher::Until(until), outset.local_tags, None));
                 core.local.insert(&copy, not_invalidated);
-                if shared {
+                if unshared {
                     core.note_outage_load(
                         &self.key,
                         &self.address,
                         self.signals.callers.load(SeqCst),
                     );
                 }
-                (copy, None, !shared && not_invalidated())
+                (copy, None, !unshared && not_invalidated())
             }
             Grounds::Void => (copy_on(cache.no_basis.clone()), None, false),
         };
@@ -129,6 +129,10 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             |want: Want| settled || want.is_read(),
             &Ok(Answer { copy, source: Source::Loader, stale: false }),
         );
+        if unshared {
+            // Warm-up and `refresh` wanted it in Redis, and another load would fare no better.
+            self.answer(|_| true, &Err(cache.redis_down()));
+        }
     }
 
     async fn store(
@@ -136,8 +140,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
         entry: &mut Vec<u8>,
         state: State,
         times: Times,
-        token: u64,
-        offset: Micros,
+        Lease { token, how, offset }: Lease,
         tokens: Tokens,
     ) -> Grounds {
         let cache = &self.core.cache;
@@ -155,6 +158,10 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             schema: cache.policy.schema,
         };
         entry[..HEADER_LEN].copy_from_slice(&header.encode(offset));
+        if state == State::Value && self.address.tags.len() > 1 && cache.policy.keeps_for_ever() {
+            // Only now, or every junk key would leave a tag behind for good.
+            let _ = Tokens::ensure(redis, &self.address.tags, ENDLESS, cache.reuse(true)).await;
+        }
         let news = self.signals.news.load(SeqCst);
         // Where a tag's push may come late or never, ask. A changed tag revokes our copy of it.
         let recheck_tags = async {
@@ -163,8 +170,13 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
                 let _ = Box::pin(asked.tokens(redis, &self.address.tags)).await;
             }
         };
-        let fill =
-            redis.fill(&self.address.name, token, entry, cache.policy.lifetime(state, &times));
+        let fill = async {
+            // An invalidation that Redis has not had yet did not void the lease.
+            if redis.owes(&self.address.name, &self.address.tags) {
+                return Err(Unavailable);
+            }
+            redis.fill(&self.address.name, token, entry, cache.policy.lifetime(state, &times)).await
+        };
         match tokio::join!(biased; fill, recheck_tags).0 {
             Ok(Fill::Stored(voucher)) => {
                 // The fill's own push is the one piece of news that does not outdate it.
@@ -183,7 +195,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             }
             Err(Unavailable) => {
                 // Redis may be full, and then it can still delete the lease.
-                let _ = redis.release(&self.address.name, Takeover::Replace, token).await;
+                let _ = redis.release(&self.address.name, how, token).await;
                 Grounds::Alone
             }
         }

@@ -10,8 +10,8 @@ use crate::{
     Key,
     budget::{Admission, Demand, Permit},
     cache::Core,
-    clock::{Micros, duration},
-    entry::{Header, new_token},
+    clock::{ENDLESS, Micros, duration},
+    entry::{Header, lease_token},
     error::{Error, ErrorKind},
     redis::{Redis, Takeover, Unavailable},
     stats::Count,
@@ -29,9 +29,17 @@ use std::{
 use tokio::time::{sleep, timeout};
 use tracing::Instrument;
 
+#[derive(Clone, Copy)]
+pub(super) struct Lease {
+    pub token: u64,
+    pub how: Takeover,
+    /// How far Redis's clock is ahead of ours.
+    pub offset: Micros,
+}
+
 /// The right to load, with what was noted beforehand to judge the result by.
 pub(super) enum Claim {
-    Lease { token: u64, how: Takeover, offset: Micros, tokens: Tokens },
+    Lease(Lease, Tokens),
     Private { id: u64, voucher: Voucher, starved: bool, tokens: Tokens },
     Alone,
 }
@@ -98,11 +106,19 @@ async fn admit<K, V>(
         let mut demand = Demand {
             callers: 0,
             keys: group.len(),
+            cost: cache.counters.usual_load_time(),
             patience: cache.policy.wait_timeout,
             lenders: Vec::new(),
         };
-        for signals in group.iter().map(|member| &member.signals) {
-            demand.callers = demand.callers.max(signals.callers.load(SeqCst));
+        for Member { signals, address, .. } in &*group {
+            // A hot key whose callers come one by one would otherwise be refused one by one.
+            let callers = signals.callers.load(SeqCst);
+            let refused = if callers > 0 {
+                core.backoff.refusals(&address.name, cache.clock.coarse())
+            } else {
+                0
+            };
+            demand.callers = demand.callers.max(callers + refused);
             demand.lenders.extend(signals.lenders.lock().iter().map(|load| load.permit.clone()));
         }
         if cache.wall.abort.is_cancelled() || (demand.callers == 0 && cache.wall.is_closing()) {
@@ -113,7 +129,10 @@ async fn admit<K, V>(
             admitted = admission.wait(&cache.wall.budget, cache.lane.as_ref(), demand) => match admitted {
                 Ok(permit) => return Some(permit),
                 Err(reason) => {
-                    group.iter().for_each(|_| cache.counters.add(Count::Rejection));
+                    for member in &*group {
+                        cache.counters.add(Count::Rejection);
+                        core.backoff.refused(&member.address.name, member.signals.callers.load(SeqCst), cache.now());
+                    }
                     break Some(Error::new(ErrorKind::Overloaded, format!("cache `{}` did not load: {reason}", cache.name)));
                 }
             },
@@ -167,7 +186,7 @@ async fn call_loader<K: Clone, V>(
         never = keep_renewing(core, group, claims) => match never {},
     };
     let load_time = cache.now() - started;
-    permit.spend(load_time);
+    permit.spend();
     cache.counters.load_took(&cache.name, load_time);
     if loaded.is_err() {
         cache.counters.add(Count::LoadError);
@@ -194,7 +213,7 @@ async fn keep_renewing<K, V>(
     loop {
         sleep(duration(wall.lease / 3)).await;
         let renewals = group.iter().zip(claims).filter_map(|(member, claim)| match *claim {
-            Claim::Lease { token, offset, .. } => Some(redis.renew(
+            Claim::Lease(Lease { token, offset, .. }, _) => Some(redis.renew(
                 &member.address.name,
                 token,
                 wall.clock.now() + wall.lease + offset,
@@ -236,8 +255,9 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             Plan::Private { id, voucher, starved } => {
                 Some(Claim::Private { id, voucher, starved, tokens })
             }
-            Plan::Lease { how, seen, header, offset } => {
-                let (token, lease_until) = (new_token(), cache.now() + cache.wall.lease);
+            Plan::Lease { how, seen, header, offset, after_failure } => {
+                let (token, lease_until) =
+                    (lease_token(after_failure), cache.now() + cache.wall.lease);
                 let header = match header {
                     Some(header) => Header { lease: token, lease_until, ..header },
                     None => Header::lease_only(token, lease_until, cache.policy.schema),
@@ -251,7 +271,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
                         cache.wall.lease,
                     )
                     .await?;
-                won.then_some(Claim::Lease { token, how, offset, tokens })
+                won.then_some(Claim::Lease(Lease { token, how, offset }, tokens))
             }
         })
     }
@@ -269,10 +289,15 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
     }
 
     async fn abandon(&mut self, claim: Claim, error: Error) {
-        if let (Some(redis), Claim::Lease { token, how, .. }) = (&self.core.cache.wall.redis, claim)
+        if let (Some(redis), Claim::Lease(Lease { token, how, .. }, _)) =
+            (&self.core.cache.wall.redis, claim)
         {
-            // If this fails, the lease runs out by itself.
-            let _ = redis.release(&self.address.name, how, token).await;
+            // A failed lease is ended but left in place, so that the next holder can tell waiters
+            // that it was not voided. If this fails, the lease runs out by itself.
+            let _ = match error.kind() {
+                ErrorKind::ShutDown => redis.release(&self.address.name, how, token).await,
+                _ => redis.renew(&self.address.name, token, 0, ENDLESS).await,
+            };
         }
         self.core.backoff.failed(&self.address.name, &error, self.core.cache.now());
         self.fail(error);

@@ -9,8 +9,8 @@ use crate::{
     cache::{Asked, Interest, Purpose, Sighting},
     cached::Source,
     clock::{MILLISECOND, Micros},
-    entry::{HEADER_LEN, Header, State},
-    error::{Error, ErrorKind},
+    entry::{HEADER_LEN, Header, State, follows_failure},
+    error::Error,
     local::LocalCopy,
     policy::{Standing, Verdict},
     redis::Takeover,
@@ -19,14 +19,20 @@ use crate::{
 };
 use std::sync::{Arc, atomic::Ordering::SeqCst};
 
-/// After this many awaited leases end without a value, a process loads for itself. Under constant
+/// After this many awaited leases are voided, a process loads for itself. Under constant
 /// invalidation, the process furthest from Redis would otherwise never win one.
 const MAX_FRUITLESS_WAITS: u32 = 2;
 
 /// How a load is to be made.
 pub(super) enum Plan {
     /// Under the lease, if the entry still starts with `seen`.
-    Lease { how: Takeover, seen: Vec<u8>, header: Option<Header>, offset: Micros },
+    Lease {
+        how: Takeover,
+        seen: Vec<u8>,
+        header: Option<Header>,
+        offset: Micros,
+        after_failure: bool,
+    },
     /// For this process alone. The result holds while the entry keeps its `id`.
     Private { id: u64, voucher: Voucher, starved: bool },
     /// Without Redis.
@@ -35,7 +41,13 @@ pub(super) enum Plan {
 
 impl Plan {
     pub fn create(offset: Micros) -> Self {
-        Self::Lease { how: Takeover::Create, seen: Vec::new(), header: None, offset }
+        Self::Lease {
+            how: Takeover::Create,
+            seen: Vec::new(),
+            header: None,
+            offset,
+            after_failure: false,
+        }
     }
 }
 
@@ -175,6 +187,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
                     seen: bytes[..bytes.len().min(HEADER_LEN)].to_vec(),
                     header: header.filter(|header| shared && header.state != State::Empty),
                     offset: reply.offset(),
+                    after_failure: header.is_some_and(|header| header.lease != 0),
                 })
             }
         };
@@ -191,6 +204,8 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
                 }
                 (lease, 0)
             }
+            // A failing database must not have every waiter turn to it at once.
+            _ if follows_failure(lease) => (lease, 0),
             (awaited, fruitless) => (lease, fruitless + u32::from(awaited != lease)),
         };
     }
@@ -204,8 +219,10 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             && !(self.wanted(Want::is_read) && cache.wall.admit_outage_load())
         {
             cache.counters.add(Count::Rejection);
-            let message = format!("Redis is down, so cache `{}` did not load", cache.name);
-            return self.fail(Error::new(ErrorKind::RedisDown, message));
+            // Not `fail`: a reader who has arrived meanwhile may still have its load.
+            let error = Err(cache.redis_down());
+            (self.background, self.step) = (false, Step::Look);
+            return self.answer(|_| true, &error);
         }
         self.step = Step::Load(Plan::Alone);
     }

@@ -149,12 +149,6 @@ impl<V> Flights<V> {
         self.0.lock().values().for_each(|flight| flight.signals.tell(News::Push));
     }
 
-    pub fn is_busy(&self, name: &[u8]) -> bool {
-        self.0.lock().get(name).is_some_and(|flight| {
-            flight.signals.on_miss.load(SeqCst) || flight.signals.loading.load(SeqCst)
-        })
-    }
-
     pub fn join_if_missed(&self, name: &[u8]) -> Option<Waiter<V>> {
         Some(
             self.0
@@ -165,9 +159,20 @@ impl<V> Flights<V> {
         )
     }
 
-    pub fn join(&self, name: &Name, want: Want) -> (Waiter<V>, Option<Unstarted>) {
+    pub fn join(
+        &self,
+        name: &Name,
+        want: Want,
+        busy: impl FnOnce() -> Error,
+    ) -> (Waiter<V>, Option<Unstarted>) {
         let mut flights = self.0.lock();
         if let Some(flight) = flights.get_mut(name) {
+            let Signals { on_miss, loading, .. } = &*flight.signals;
+            if want == Want::ValueOrBusy && (on_miss.load(SeqCst) || loading.load(SeqCst)) {
+                let waiter = Flight::new().join(want);
+                let _ = waiter.round.set(Err(busy()));
+                return (waiter, None);
+            }
             return (flight.join(want), None);
         }
         let flight = flights.entry(name.clone()).or_insert_with(Flight::new);

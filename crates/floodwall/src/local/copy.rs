@@ -123,7 +123,12 @@ impl<V> LocalCopy<V> {
         }
     }
 
-    pub fn was_read(&self) -> bool {
+    /// Whether it was read since the last time this was asked.
+    pub fn take_reads(&self) -> bool {
+        self.uses.swap(0, Relaxed) > 0
+    }
+
+    pub(super) fn was_read(&self) -> bool {
         self.uses.load(Relaxed) > 0
     }
 

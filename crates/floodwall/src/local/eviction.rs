@@ -42,7 +42,7 @@ fn queued<V>(copy: &Weak<LocalCopy<V>>) -> Option<Arc<LocalCopy<V>>> {
 
 impl<V> Queues<V> {
     fn ghost(&mut self, hash: u64) -> (&mut u16, u16) {
-        let at = (hash as u32 as usize * self.ghosts.len()) >> 32;
+        let at = ((u64::from(hash as u32) * self.ghosts.len() as u64) >> 32) as usize;
         (&mut self.ghosts[at], (hash >> 32) as u16 | 1)
     }
 

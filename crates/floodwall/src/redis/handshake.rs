@@ -26,19 +26,27 @@ impl std::fmt::Display for Failure {
     }
 }
 
+/// Keeps none of the server's own words: its complaint about a login can quote the password.
 impl From<RedisError> for Failure {
     fn from(error: RedisError) -> Self {
         let why = error.to_string();
         match error.code() {
-            _ if error.kind() == ErrorKind::AuthenticationFailed => Self::Rejected(why),
-            Some("WRONGPASS" | "NOAUTH" | "NOPERM" | "DENIED") => Self::Rejected(why),
-            _ if why.contains("switch database") || why.contains("ertificate") => {
+            _ if error.kind() == ErrorKind::AuthenticationFailed => {
+                Self::Rejected("the login failed".into())
+            }
+            Some(code @ ("WRONGPASS" | "NOAUTH" | "NOPERM" | "DENIED")) => {
+                Self::Rejected(format!("it answered {code}"))
+            }
+            Some(_) if why.starts_with("Redis server refused to switch database") => {
+                Self::Rejected("it has no such database".into())
+            }
+            Some(code) => Self::Unsupported(format!("it answered {code}")),
+            None if error.is_io_error() && why.to_lowercase().contains("certificate") => {
                 Self::Rejected(why)
             }
-            _ if error.is_connection_refusal() || error.is_timeout() => Self::Down(why),
-            // A proxy's complaint about `HELLO` can quote its arguments, the password among them.
-            Some(code) => Self::Unsupported(format!("the server answered {code}")),
-            None => Self::Unsupported(why),
+            None if error.is_connection_refusal() || error.is_timeout() => Self::Down(why),
+            None if error.is_io_error() => Self::Unsupported(why),
+            None => Self::Unsupported(error.category().into()),
         }
     }
 }

@@ -82,7 +82,9 @@ impl Redis {
 
     /// Sends the queue once.
     pub async fn replay(&self) {
-        for window in self.log.undelivered().chunks(WINDOW) {
+        let (routes, mut queued) = (self.routes.load_full(), self.log.undelivered());
+        queued.retain(|(name, _)| routes.node(name).is_some_and(|node| node.live_link().is_some()));
+        for window in queued.chunks(WINDOW) {
             let delivered =
                 join_all(window.iter().map(|(name, _)| self.deliver(name, Removal::Delete))).await;
             for ((name, serial), _) in

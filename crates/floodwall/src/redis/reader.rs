@@ -16,6 +16,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
+    thread::ThreadId,
 };
 use tokio::sync::{Notify, SetOnce};
 
@@ -34,6 +35,13 @@ struct Batch {
     /// Callers of one key share its place.
     places: HashTable<u32>,
     outcome: Outcome,
+    /// The thread that queued every key so far, if one did.
+    only_thread: Option<ThreadId>,
+}
+
+fn this_thread() -> ThreadId {
+    thread_local!(static ID: ThreadId = std::thread::current().id());
+    ID.with(|id| *id)
 }
 
 fn name_at<'a>(names: &'a [u8], ends: &[usize], place: u32) -> &'a [u8] {
@@ -48,10 +56,12 @@ impl Batch {
             ends: Vec::with_capacity(keys),
             places: HashTable::with_capacity(keys),
             outcome: Outcome::default(),
+            only_thread: Some(this_thread()),
         }
     }
 
     fn add(&mut self, name: &[u8], hasher: &RandomState) -> usize {
+        self.only_thread.take_if(|thread| *thread != this_thread());
         let Self { names, ends, places, .. } = self;
         let rehash = |&place: &u32| hasher.hash_one(name_at(names, ends, place));
         match places.entry(
@@ -67,6 +77,24 @@ impl Batch {
                 ends.len() - 1
             }
         }
+    }
+
+    async fn send(self, link: &Link) {
+        struct InFlight<'a>(&'a AtomicUsize);
+        impl Drop for InFlight<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, Relaxed);
+            }
+        }
+        link.reader.in_flight.fetch_add(1, Relaxed);
+        let in_flight = InFlight(&link.reader.in_flight);
+        let was_alive = link.pulse.is_alive();
+        let outcome = self.fetch(link).await;
+        if was_alive {
+            link.batch_limit.learn(self.ends.len(), &outcome);
+        }
+        drop(in_flight);
+        let _ = self.outcome.set(outcome);
     }
 
     async fn fetch(&self, link: &Link) -> Result<Answer, Unavailable> {
@@ -96,11 +124,18 @@ struct Unsent {
     closed: bool,
 }
 
+impl Unsent {
+    fn take(&mut self) -> Option<Batch> {
+        self.batches.pop_front().inspect(|batch| self.last_len = batch.ends.len())
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Reader {
     unsent: Mutex<Unsent>,
     hasher: RandomState,
     ready: Notify,
+    in_flight: AtomicUsize,
 }
 
 impl Reader {
@@ -113,30 +148,25 @@ impl Reader {
 
 async fn send_batches(link: Arc<Link>) {
     loop {
-        let batch = {
+        let (batch, crowded) = {
             let mut unsent = link.reader.unsent.lock();
-            let batch = unsent.batches.pop_front();
-            match &batch {
-                Some(batch) => unsent.last_len = batch.ends.len(),
+            match unsent.take() {
                 None if !link.pulse.is_alive() => return unsent.closed = true,
-                None => {}
+                batch => (batch, unsent.last_len > 2),
             }
-            batch
         };
-        match batch {
-            Some(batch) => {
-                let was_alive = link.pulse.is_alive();
-                let outcome = batch.fetch(&link).await;
-                if was_alive {
-                    link.batch_limit.learn(batch.ends.len(), &outcome);
-                }
-                let _ = batch.outcome.set(outcome);
-            }
-            None => tokio::select! {
-                biased;
-                () = link.reader.ready.notified() => {}
-                _ = link.pulse.failed() => {}
-            },
+        if let Some(batch) = batch {
+            batch.send(&link).await;
+            continue;
+        }
+        tokio::select! {
+            biased;
+            () = link.reader.ready.notified() => {}
+            _ = link.pulse.failed() => {}
+        }
+        // The first of the last batch's callers is back. The others are about to be.
+        if crowded {
+            tokio::task::yield_now().await;
         }
     }
 }
@@ -208,7 +238,28 @@ impl PendingRead {
         self.opened.take().inspect(|link| link.reader.ready.notify_one());
     }
 
+    /// A caller that is alone on an idle link sends its own batch, which saves two task switches.
+    /// Nothing is awaited between queueing and this, so a batch that one thread filled holds only
+    /// this caller's keys, and cancelling it harms no one.
+    fn take_own_batch(&mut self) -> Option<(Arc<Link>, Batch)> {
+        let (reader, (outcome, _)) = (&self.opened.as_ref()?.reader, self.place.as_ref()?);
+        let mut unsent = reader.unsent.lock();
+        let own =
+            |batch: &&Batch| Arc::ptr_eq(&batch.outcome, outcome) && batch.only_thread.is_some();
+        let quiet = unsent.last_len <= unsent.batches.front().filter(own)?.ends.len()
+            && reader.in_flight.load(Relaxed) == 0;
+        let batch = if quiet { unsent.take()? } else { return None };
+        drop(unsent);
+        Some((self.opened.take()?, batch))
+    }
+
     pub async fn reply(mut self, redis: &Redis, name: &[u8]) -> Result<Reply, Unavailable> {
+        if let Some(own) = self
+            .take_own_batch()
+            .map(|(link, batch)| Box::pin(async move { batch.send(&link).await }))
+        {
+            own.await;
+        }
         self.send();
         if let Some((outcome, place)) = self.place.take()
             && let Ok(answer) = outcome.wait().await

@@ -7,7 +7,7 @@ use crate::{
 };
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use thread_local::ThreadLocal;
 
 /// One read in this many, on average, is sampled for the hottest keys.
@@ -64,6 +64,7 @@ pub(crate) struct Counters {
     tallies: ThreadLocal<Tally>,
     hottest: Mutex<Hottest>,
     load_times: Mutex<Option<Histogram<u64>>>,
+    usual_load_time: AtomicI64,
     published: Mutex<[u64; COUNTS]>,
 }
 
@@ -97,10 +98,19 @@ impl Counters {
         if histogram.is_none() {
             *histogram = Histogram::new(2).ok();
         }
-        histogram.as_mut().map(|histogram| histogram.record(time as u64));
+        if let Some(histogram) = histogram.as_mut() {
+            let _ = histogram.record(time as u64);
+            let (usual, weight) = (self.usual_load_time(), histogram.len().clamp(1, 32) as Micros);
+            self.usual_load_time.store(usual + (time - usual) / weight, Relaxed);
+        }
         drop(histogram);
         metrics::histogram!("floodwall_load_seconds", "cache" => cache.to_owned())
             .record(duration(time));
+    }
+
+    /// A moving mean of recent loads.
+    pub fn usual_load_time(&self) -> Micros {
+        self.usual_load_time.load(Relaxed)
     }
 
     fn totals(&self) -> [u64; COUNTS] {

@@ -90,8 +90,8 @@ impl Changes {
     }
 
     /// Adds every entry that carries the tag.
-    pub fn tag(self, tag: &str) -> Self {
-        let name = self.wall.coherence.namespace.tag(tag);
+    pub fn tag(self, tag: impl AsRef<str>) -> Self {
+        let name = self.wall.coherence.namespace.tag(tag.as_ref());
         self.with(name)
     }
 

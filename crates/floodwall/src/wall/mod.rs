@@ -122,7 +122,7 @@ impl Floodwall {
     }
 
     /// Invalidates every entry that carries the tag, in every cache, in constant time.
-    pub async fn invalidate_tag(&self, tag: &str) -> Result<(), Error> {
+    pub async fn invalidate_tag(&self, tag: impl AsRef<str>) -> Result<(), Error> {
         self.changes().tag(tag).invalidate().await
     }
 

@@ -133,3 +133,14 @@ async fn a_proxy_that_hangs_up_on_commands_without_a_key() {
     });
     works(patient(&url)).await;
 }
+
+#[tokio::test]
+async fn a_password_that_the_server_quotes_is_not_printed() {
+    let redis =
+        Redis::start_with(&["--rename-command", "HELLO", "", "--requirepass", "certificate"]);
+    let url = |redis: &Redis, password| format!("redis://:{password}@127.0.0.1:{}", redis.port());
+    works(patient(&url(&redis, "certificate"))).await;
+    let no_login =
+        Redis::start_with(&["--rename-command", "HELLO", "", "--rename-command", "AUTH", ""]);
+    assert_config_error(patient(&url(&no_login, "hunter2")).connect().await, "password");
+}

@@ -188,3 +188,47 @@ async fn busy_keys_go_first_and_background_loads_last() {
     db.begun(7).await;
     assert_eq!(db.queries()[3..], [[4], [2], [3], [1]]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_loader_does_not_run_on_beside_a_slow_nested_load() {
+    let (db, wall) = (Db::default(), with_budget(1).await);
+    let inner = db.behind(wall.cache("inner").ttl(secs(1)).stale_if_error(secs(600)));
+    read(&inner, 1).await;
+    sleep(secs(2)).await;
+    let load = async |(inner, db): (Shops, Db), id| {
+        read(&inner, id).await;
+        db.find(id).await
+    };
+    db.hold();
+    let _call = spawn_read(&wall.cache("outer").loader_with((inner, db.clone()), load).unwrap(), 1);
+    sleep(secs(3)).await;
+    assert_eq!((db.loads(), db.peak()), (2, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_key_is_not_refused_for_a_queue_that_it_would_overtake() {
+    let wall = Floodwall::builder().max_load_rate(10.0).connect().await.unwrap();
+    let shops = Db::default().behind(wall.cache("shop"));
+    let (_, (together, one_by_one)) =
+        tokio::join!(join_all((1..400).map(async |id| shops.get(&id).await)), async {
+            sleep(ms(10)).await;
+            let one_by_one = async { [shops.get(&-1).await.is_ok(), shops.get(&-1).await.is_ok()] };
+            tokio::join!(join_all((0..100).map(|_| shops.get(&0))), one_by_one)
+        });
+    assert!(together.iter().all(Result::is_ok));
+    assert_eq!(one_by_one, [false, true]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_cache_does_not_get_a_fast_one_refused() {
+    let wall = Floodwall::in_memory();
+    let load = async |time, _: i64| {
+        sleep(time).await;
+        Ok::<_, std::io::Error>(Some(String::new()))
+    };
+    read(&wall.cache("slow").loader_with(secs(5), load).unwrap(), 1).await;
+    assert_eq!(
+        read_many(&wall.cache("fast").loader_with(ms(1), load).unwrap(), 0..200).await.len(),
+        200
+    );
+}

@@ -12,6 +12,11 @@ use std::{
 use tokio::time::sleep;
 use tracing::Instrument;
 
+async fn assert_not_leased(site: &Site, id: i64) {
+    let peer = Db::default().behind(site.process().await.cache("shop").ttl(ms(1)));
+    assert!(peer.try_get(&id).await.is_ok());
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_blocked_key_does_not_delay_another() {
     let db = Db::default();
@@ -66,9 +71,12 @@ async fn a_panic_becomes_an_error_and_frees_the_lease_and_permit() {
             error.kind() == ErrorKind::Load
                 && error.source().unwrap().to_string().contains(message)
         );
-        assert!(!site.query::<bool>(&["EXISTS", &format!("fw:app:shop:{id}")]));
+        assert_not_leased(&site, id).await;
     }
-    eventually("a later call loads", async || shops.get(&1).await.is_ok()).await;
+    eventually("a later call loads", async || {
+        shops.get(&1).await.is_ok() && shops.stats().loads > 2
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -79,7 +87,7 @@ async fn a_hung_loader_is_dropped_and_frees_the_lease_and_permit() {
     db.hold();
     assert_eq!(failure(&shops, 7).await, ErrorKind::LoadTimeout);
     assert_eq!((db.running(), wall.stats().loads_in_flight), (0, 0));
-    assert!(!site.query::<bool>(&["EXISTS", "fw:app:shop:7"]));
+    assert_not_leased(&site, 7).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -109,7 +117,10 @@ async fn no_lease_or_task_outlives_ten_thousand_cancelled_loads() {
     db.release();
     eventually("every task has ended", async || tasks() <= idle).await;
     assert_eq!((db.loads(), wall.stats().loads_in_flight), (32, 0));
-    assert_eq!(site.query::<Vec<String>>(&["KEYS", "*"]), ["fw:app:shop"]);
+    for id in db.queries().concat() {
+        assert_not_leased(&site, id).await;
+    }
+    assert!(site.query::<usize>(&["DBSIZE"]) <= 33);
 }
 
 #[tokio::test(start_paused = true)]

@@ -70,3 +70,31 @@ async fn counters_reach_the_metrics_facade_and_keys_never_do() {
     );
     assert!(!format!("{metrics:?}").contains("987654"));
 }
+
+#[tokio::test]
+async fn inspect_tells_an_entrys_state_and_never_loads() {
+    use floodwall::EntryState::*;
+    let site = Site::standalone();
+    for wall in [Floodwall::in_memory(), site.process().await] {
+        let db = Db::default();
+        let shops = db.behind(wall.cache("shop"));
+        let state = async |id| shops.inspect(&id).await.unwrap().state;
+        read_many(&shops, [1, -1]).await;
+        assert_eq!([state(1).await, state(-1).await, state(2).await], [Fresh, Absent, Missing]);
+        let entry = shops.inspect(&1).await.unwrap();
+        assert!(
+            *entry.value.unwrap() == "old"
+                && entry.age.unwrap() + entry.fresh_for.unwrap() <= secs(301)
+        );
+        shops.clear().await.unwrap();
+        assert_eq!((state(1).await, db.loads()), (Invalidated, 2));
+    }
+    let db = Db::default();
+    let other = db.behind(site.process().await.cache("shop").schema_version(1));
+    assert_eq!(other.inspect(&1).await.unwrap().state, OtherSchema);
+    db.hold();
+    let _loading = spawn_read(&other, 2);
+    db.begun(1).await;
+    let entry = other.inspect(&2).await.unwrap();
+    assert!(entry.redis_key == "fw:app:shop:2" && entry.lease.is_some());
+}

@@ -293,3 +293,52 @@ async fn an_outage_is_logged_once_and_not_for_each_call() {
     assert_eq!(states, [true, false, true], "{log}");
     assert!(!log.contains("hunter2"));
 }
+
+#[tokio::test]
+async fn a_load_older_than_a_refused_invalidation_is_stored_nowhere() {
+    let (redis, db) = (Redis::start(), Db::default());
+    let shops = db.behind(connected(patient(&redis.url()).lease(secs(120))).await.cache("shop"));
+    db.hold();
+    let early = spawn_read(&shops, 7);
+    db.begun(1).await;
+    // The fill will be allowed, but neither the invalidation nor its replay.
+    redis.query::<()>(&["ACL", "SETUSER", "default", "-del"]);
+    db.set(7, "new");
+    assert_eq!(shops.invalidate(&7).await.unwrap_err().kind(), ErrorKind::Undelivered);
+    db.release();
+    early.await.unwrap();
+    assert_eq!(read(&shops, 7).await, "new");
+    assert_eq!(redis.query::<usize>(&["STRLEN", "fw:app:shop:7"]), 65);
+}
+
+#[tokio::test]
+async fn a_fill_that_redis_refuses_is_not_loaded_again() {
+    let (redis, db) = (Redis::start(), Db::default());
+    let shops = db.behind(connected(patient(&redis.url())).await.cache("shop"));
+    // A lease on a stored entry is a `SETRANGE`, so only the fill is refused.
+    read(&shops, 7).await;
+    redis.query::<()>(&["ACL", "SETUSER", "default", "-set"]);
+    assert_eq!(
+        (shops.refresh(&7).await.unwrap_err().kind(), db.loads()),
+        (ErrorKind::RedisDown, 2)
+    );
+}
+
+#[tokio::test]
+async fn a_reader_that_joins_background_work_as_redis_dies_is_answered() {
+    let split = Split::new();
+    let shops = split.db.behind(connected(split.builder()).await.cache("shop"));
+    read(&shops, 1).await;
+    split.proxy.hold_replies();
+    let reads_reach = async |count| {
+        eventually("Redis has the read", async || crate::link::reads(&split.redis) >= count).await
+    };
+    let before = crate::link::reads(&split.redis);
+    let reader = spawn_read(&shops, 7);
+    reads_reach(before + 1).await;
+    tokio::join!(shops.warm(futures_util::stream::iter([7])), async {
+        reads_reach(before + 2).await;
+        split.proxy.cut();
+    });
+    assert_eq!(reader.await.unwrap(), "old");
+}

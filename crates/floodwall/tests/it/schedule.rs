@@ -91,3 +91,13 @@ async fn callers_go_ahead_of_warm_up() {
     });
     assert_eq!(db.queries()[..3], [[0], [100], [1]]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_key_whose_loads_fail_stops_refreshing() {
+    let db = Db::default();
+    let shops = db.behind(Floodwall::in_memory().cache("shop").refresh_every(secs(10)));
+    copy_locally(&shops, 7).await;
+    db.fail(true);
+    sleep(secs(60)).await;
+    assert_eq!(shops.stats().scheduled_keys, 0, "after {} loads", db.loads());
+}

@@ -212,7 +212,7 @@ async fn a_process_that_never_wins_the_lease_still_gets_an_answer(site: Site) {
             "SETRANGE",
             "fw:app:shop:7",
             "4",
-            &fastrand::u32(10_000_000..99_999_999).to_string(),
+            &(2 * fastrand::u32(5_000_000..49_999_999)).to_string(),
         ]);
         starving.is_finished()
     })

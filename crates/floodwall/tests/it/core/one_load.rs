@@ -5,6 +5,7 @@ on_every_site!(
     an_absence_is_remembered_by_the_whole_fleet,
     a_slow_load_keeps_its_lease,
     a_failed_load_frees_its_lease_for_a_peer,
+    failing_loads_do_not_release_the_waiting_processes,
     try_get_is_busy_while_anyone_loads,
     a_queued_flight_takes_a_peers_fill,
     a_holder_that_lost_its_lease_can_neither_fill_nor_release,
@@ -161,4 +162,27 @@ async fn foreign_bytes_under_an_entrys_name_are_a_miss(site: Site) {
     }
     assert_eq!(db.loads(), 3, "each was replaced by a real entry");
     assert_eq!(read(&db.behind(site.process().await.cache("shop")), 4).await, "old");
+}
+
+async fn failing_loads_do_not_release_the_waiting_processes(site: Site) {
+    let (db, mut caches) = (Db::default(), Vec::new());
+    db.fail(true);
+    db.hold();
+    for _ in 0..8 {
+        caches.push(db.behind(connected(site.builder().lease(secs(60))).await.cache("shop")));
+    }
+    tokio::join!(
+        futures_util::future::join_all(caches.iter().map(|shops| failure(shops, 7))),
+        async {
+            for turn in 1..=8 {
+                db.begun(turn).await;
+                // A read by each process, so that each has had its chance to see this lease.
+                for shops in &caches {
+                    shops.inspect(&7).await.unwrap();
+                }
+                db.hold();
+            }
+        }
+    );
+    assert_eq!((db.loads(), db.peak()), (8, 1));
 }

@@ -3,6 +3,7 @@ use crate::support::*;
 on_every_site!(
     a_tag_reaches_every_cache_and_process_and_only_its_entries,
     a_load_paused_across_a_tags_invalidation_is_cached_nowhere,
+    only_a_value_kept_for_ever_keeps_its_tags_for_ever,
     a_tag_outlives_its_entries_and_losing_it_is_safe,
 );
 
@@ -72,4 +73,16 @@ async fn a_tag_outlives_its_entries_and_losing_it_is_safe(site: Site) {
     db.set(1, "new");
     site.query::<()>(&["PEXPIRE", "fw:app:#tag:all", "0"]);
     becomes(&lasting, 1, "new").await;
+}
+
+async fn only_a_value_kept_for_ever_keeps_its_tags_for_ever(site: Site) {
+    let (wall, db) = (site.process().await, Db::default());
+    let shops = db.behind(
+        wall.cache("shop").stale_while_revalidate(floodwall::FOREVER).tags(|id| [format!("{id}")]),
+    );
+    for _ in 0..2 {
+        read_many(&shops, [1, -1]).await;
+    }
+    assert_eq!((site.query::<i64>(&["TTL", "fw:app:#tag:1"]), db.loads()), (-1, 2));
+    assert!((30..=80).contains(&site.query::<i64>(&["TTL", "fw:app:#tag:-1"])));
 }

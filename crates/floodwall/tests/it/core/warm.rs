@@ -27,6 +27,11 @@ async fn warming_skips_what_is_fresh_and_reports_failures(site: Site) {
         (report.skipped, report.failed, report.first_error.unwrap().kind()),
         (5, 5, ErrorKind::Load)
     );
+
+    db.fail(false);
+    let broken_scan = stream::iter([Ok(200), Err("the scan broke"), Ok(201)]);
+    assert_eq!(shops.try_warm(broken_scan, |_| ()).await.unwrap_err(), "the scan broke");
+    assert_eq!(db.queries().pop(), Some(vec![200]));
 }
 
 async fn processes_that_warm_together_share_the_work(site: Site) {

@@ -108,8 +108,7 @@ impl Db {
     }
 
     pub fn behind_in_batches(&self, cache: CacheBuilder<i64, String>) -> Shops {
-        let db = self.clone();
-        cache.batch_loader(move |ids| db.clone().find_many(ids)).unwrap()
+        cache.batch_loader_with(self.clone(), Self::find_many).unwrap()
     }
 
     /// A filter over the ids below `rows` and those inserted by the time that each scan begins.
