@@ -1,0 +1,178 @@
+//! Keys as requests spell them, folded so that each row has one entry.
+
+use std::fmt;
+
+use floodwall::{Key, KeyWriter};
+use serde::Deserialize;
+use smallvec::SmallVec;
+use uuid::Uuid;
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum KeyType {
+    Integer,
+    Text,
+    Lowercase,
+    Uuid,
+}
+
+impl KeyType {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Integer => "integer",
+            Self::Text => "text",
+            Self::Lowercase => "lowercase",
+            Self::Uuid => "uuid",
+        }
+    }
+
+    fn fold(self, text: &str) -> Result<Part, &'static str> {
+        match self {
+            Self::Integer => (text.parse().map(Part::Signed))
+                .or_else(|_| text.parse().map(Part::Unsigned))
+                .map_err(|_| "a whole number of at most 64 bits, such as 7"),
+            Self::Text => Ok(Part::Text(text.into())),
+            // One character for one, as SQL's LOWER maps them: İ is i, and Σ is σ anywhere.
+            Self::Lowercase => {
+                Ok(Part::Text(text.chars().filter_map(|c| c.to_lowercase().next()).collect()))
+            }
+            Self::Uuid => Uuid::try_parse(text)
+                .map(|uuid| Part::Text(uuid.to_string()))
+                .map_err(|_| "a UUID, such as 67e55044-10b1-426f-9247-bb680e5fe0c8"),
+        }
+    }
+}
+
+/// Why a key is refused. It never quotes the key, so it is safe in any answer or log.
+#[derive(Clone, Debug)]
+pub struct BadKey(pub String);
+
+impl fmt::Display for BadKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for BadKey {}
+
+/// The names and types of a key's parts.
+#[derive(Clone, Debug)]
+pub struct KeyShape(Vec<(String, KeyType)>);
+
+impl KeyShape {
+    /// A key of one part, named `key`.
+    pub fn single(key_type: KeyType) -> Self {
+        Self(vec![("key".into(), key_type)])
+    }
+
+    pub fn composite(parts: Vec<(String, KeyType)>) -> Self {
+        Self(parts)
+    }
+
+    pub fn names(&self) -> Vec<&str> {
+        self.0.iter().map(|(name, _)| name.as_str()).collect()
+    }
+
+    pub fn types(&self) -> Vec<KeyType> {
+        self.0.iter().map(|&(_, key_type)| key_type).collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Folds parts that are already percent-decoded.
+    pub fn parse(&self, parts: &[&str]) -> Result<RowKey, BadKey> {
+        if parts.len() != self.len() {
+            let (form, given) = (self.names().join("/"), parts.len());
+            return Err(BadKey(format!(
+                "the key must have {} part(s), as in {form}, but has {given}",
+                self.len()
+            )));
+        }
+        let folded = self.0.iter().zip(parts).map(|((name, key_type), text)| {
+            key_type.fold(text).map_err(|expected| BadKey(format!("`{name}` must be {expected}")))
+        });
+        folded.collect::<Result<_, _>>().map(RowKey)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Part {
+    Signed(i64),
+    /// Above `i64::MAX`.
+    Unsigned(u64),
+    Text(String),
+}
+
+/// A folded key. It names the same entry as the `i64`, `String` or tuple of a Rust service.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RowKey(SmallVec<[Part; 1]>);
+
+impl RowKey {
+    pub fn parts(&self) -> &[Part] {
+        &self.0
+    }
+
+    pub fn part_text(&self, index: usize) -> String {
+        match &self.0[index] {
+            Part::Signed(number) => number.to_string(),
+            Part::Unsigned(number) => number.to_string(),
+            Part::Text(text) => text.clone(),
+        }
+    }
+}
+
+impl Key for RowKey {
+    fn write(&self, writer: &mut KeyWriter) {
+        for part in self.parts() {
+            match part {
+                Part::Signed(number) => writer.push(number),
+                Part::Unsigned(number) => writer.push(number),
+                Part::Text(text) => writer.push(text),
+            };
+        }
+    }
+
+    fn as_text(&self) -> Option<&str> {
+        if let [Part::Text(text)] = self.parts() { Some(text) } else { None }
+    }
+
+    fn as_integer(&self) -> Option<i64> {
+        if let [Part::Signed(number)] = self.parts() { Some(*number) } else { None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn folded(key_type: KeyType, text: &str) -> Option<String> {
+        KeyShape::single(key_type).parse(&[text]).ok().map(|key| key.part_text(0))
+    }
+
+    #[test]
+    fn spellings_fold_to_one() {
+        let uuid = "67e55044-10b1-426f-9247-bb680e5fe0c8";
+        for (key_type, text, expected) in [
+            (KeyType::Integer, "007", "7"),
+            (KeyType::Integer, "+7", "7"),
+            (KeyType::Integer, "-0", "0"),
+            (KeyType::Integer, "018446744073709551615", "18446744073709551615"),
+            (KeyType::Text, " Ab ", " Ab "),
+            (KeyType::Lowercase, "İÉΟΣ", "iéοσ"),
+            (KeyType::Uuid, "67E5504410B1426F9247BB680E5FE0C8", uuid),
+        ] {
+            assert_eq!(folded(key_type, text).as_deref(), Some(expected));
+        }
+    }
+
+    #[test]
+    fn what_is_not_a_key_is_refused() {
+        for text in ["", " 7", "7.0", "7abc", "７", "18446744073709551616"] {
+            assert_eq!(folded(KeyType::Integer, text), None, "{text}");
+        }
+        assert_eq!(folded(KeyType::Uuid, "67e55044"), None);
+        assert!(KeyShape::single(KeyType::Text).parse(&["a", "b"]).is_err());
+    }
+}

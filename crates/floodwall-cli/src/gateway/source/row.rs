@@ -1,0 +1,94 @@
+//! Rows, and the JSON form of their values.
+
+use std::{collections::HashSet, sync::Arc};
+
+use anyhow::{Error, Result, anyhow, bail};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
+
+/// Past this, a reader that holds numbers as doubles, as JavaScript does, would round.
+const MAX_SAFE_INTEGER: u128 = (1 << 53) - 1;
+
+pub enum Cell {
+    Null,
+    Bool(bool),
+    Integer(i128),
+    Float(f64),
+    Text(String),
+    Binary(Vec<u8>),
+    Array(Vec<Cell>),
+    /// Passed on as the database wrote it, so that its numbers keep every digit.
+    Json(Box<RawValue>),
+}
+
+impl Cell {
+    /// A `BOOLEAN` in MySQL or SQLite is an integer column, and may hold 2.
+    pub fn boolean(value: i128) -> Self {
+        if matches!(value, 0 | 1) { Self::Bool(value == 1) } else { Self::Integer(value) }
+    }
+}
+
+impl Serialize for Cell {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Null => out.serialize_unit(),
+            Self::Bool(value) => value.serialize(out),
+            Self::Integer(value) if value.unsigned_abs() > MAX_SAFE_INTEGER => {
+                out.collect_str(value)
+            }
+            Self::Integer(value) => value.serialize(out),
+            Self::Float(value) if value.is_finite() => value.serialize(out),
+            Self::Float(f64::INFINITY) => "Infinity".serialize(out),
+            Self::Float(f64::NEG_INFINITY) => "-Infinity".serialize(out),
+            Self::Float(_) => "NaN".serialize(out),
+            Self::Text(text) => text.serialize(out),
+            Self::Binary(bytes) => BASE64_STANDARD.encode(bytes).serialize(out),
+            Self::Array(cells) => cells.serialize(out),
+            Self::Json(json) => json.serialize(out),
+        }
+    }
+}
+
+/// The names of a result's columns, which are distinct.
+#[derive(Clone)]
+pub struct Columns(Arc<[String]>);
+
+impl Columns {
+    pub fn new(columns: &[impl sqlx::Column]) -> Result<Self> {
+        let mut seen = HashSet::new();
+        if let Some(twice) = columns.iter().find(|column| !seen.insert(column.name())) {
+            bail!("two columns are named `{}`. Rename one with AS", twice.name());
+        }
+        Ok(Self(columns.iter().map(|column| column.name().to_owned()).collect()))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Reads each column of one row by its index.
+    pub fn read(&self, cell: impl Fn(usize) -> Result<Cell>) -> Result<Row> {
+        let cells = self.0.iter().enumerate().map(|(index, name)| {
+            cell(index).map_err(|error| error.context(format!("column `{name}`")))
+        });
+        Ok(Row { cells: cells.collect::<Result<_>>()?, columns: self.clone() })
+    }
+}
+
+pub struct Row {
+    columns: Columns,
+    pub cells: Vec<Cell>,
+}
+
+impl Serialize for Row {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_map(self.columns.0.iter().zip(&self.cells))
+    }
+}
+
+pub fn unsupported(column: &str, type_name: &str) -> Error {
+    anyhow!(
+        "column `{column}` has the unsupported type {type_name}. Convert it to text in the query"
+    )
+}
