@@ -9,12 +9,18 @@ mod proxy;
 mod redis;
 mod sentinel;
 mod server;
+mod sql;
 
 use std::time::Duration;
 
 pub use crate::{
-    cluster::Cluster, port::free_port, proxy::Proxy, redis::Redis, sentinel::SentinelGroup,
+    cluster::Cluster,
+    port::free_port,
+    proxy::Proxy,
+    redis::Redis,
+    sentinel::SentinelGroup,
     server::Server,
+    sql::{MariaDb, Postgres},
 };
 
 /// Long enough that only a real failure reaches it, even on a loaded machine.
