@@ -1,11 +1,16 @@
 //! The `floodwall` command.
 
 mod demo;
+mod gateway;
 mod signal;
 
-use std::{env, process::ExitCode};
+use std::{
+    env,
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A read-through cache that keeps the database standing when the cache fails
 #[derive(Parser)]
@@ -17,10 +22,25 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve SQL queries and HTTP services as protected endpoints
+    Serve(gateway::Serve),
+    /// Check a config, connect to its servers and prepare every query
+    Check(gateway::Check),
+    /// Show an entry's state, age, lease and value, without loading it
+    Inspect(gateway::Inspect),
+    /// Invalidate keys, a tag or a whole cache
+    Invalidate(gateway::Invalidate),
+    /// Load keys into Redis ahead of the traffic
+    Warm(gateway::Warm),
     /// Attack a small shop service, with and without Floodwall, and count the database queries
     Demo(demo::Options),
     #[command(name = demo::WORKER_COMMAND, hide = true)]
     DemoWorker,
+    /// Print a shell's completion script
+    Completions {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
 }
 
 #[tokio::main]
@@ -30,12 +50,25 @@ async fn main() -> ExitCode {
         Err(error) => return usage_error(&error),
     };
     let result = match cli.command {
+        Command::Serve(serve) => serve.run().await,
+        Command::Check(check) => check.run().await,
+        Command::Inspect(inspect) => inspect.run().await,
+        Command::Invalidate(invalidate) => invalidate.run().await,
+        Command::Warm(warm) => warm.run().await,
+        Command::Completions { shell } => print_completions(shell),
         Command::Demo(options) => demo::run(options).await,
         Command::DemoWorker => demo::work().await,
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
     error.downcast_ref().map_or(ExitCode::FAILURE, signal::Interrupted::exit_code)
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // The generator panics if it cannot write, as into a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "floodwall", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 /// clap quotes an argument that it rejects, and a misplaced URL may hold a password.

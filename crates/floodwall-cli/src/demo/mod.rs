@@ -22,10 +22,8 @@ use std::{
 
 use anyhow::{Context, Result};
 
-pub use self::worker::work;
 use self::{
     chart::Chart,
-    database::ShopTable,
     fleet::Fleet,
     keyspace::Keyspace,
     measure::Samples,
@@ -34,6 +32,7 @@ use self::{
     strategy::Strategy,
     worker::{Order, Schedule, Site},
 };
+pub use self::{database::ShopTable, worker::work};
 use crate::signal;
 
 pub const WORKER_COMMAND: &str = "demo-worker";

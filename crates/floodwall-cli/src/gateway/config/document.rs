@@ -1,0 +1,140 @@
+//! TOML text to a typed value: `${VAR}`, and errors with their file, line and fix.
+//!
+//! Any value may be a secret, so no error quotes one, or the line that holds it.
+
+use std::{env, ops::Range};
+
+use anyhow::{Error, Result, anyhow};
+use serde::de::DeserializeOwned;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue, Deserializer},
+};
+
+/// Where each key and table of a file is.
+#[derive(Default)]
+pub struct Places {
+    file: String,
+    line_breaks: Vec<usize>,
+    keys: Vec<Place>,
+}
+
+struct Place {
+    path: Vec<String>,
+    key: Range<usize>,
+    value: Range<usize>,
+}
+
+pub fn parse<T: DeserializeOwned>(file: &str, text: &str) -> Result<(T, Places)> {
+    // A query must hash to the same schema version whichever line ends its file has.
+    let text = text.replace("\r\n", "\n");
+    let line_breaks = text.match_indices('\n').map(|(offset, _)| offset).collect();
+    let mut places = Places { file: file.into(), line_breaks, keys: Vec::new() };
+    let mut root = DeTable::parse(&text).map_err(|error| {
+        let message = format!("this is not valid TOML: {}", error.message());
+        places.error(error.span().map(|span| span.start), &[], &message)
+    })?;
+    places.visit_table(root.get_mut(), &[])?;
+    match T::deserialize(Deserializer::from(root)) {
+        Ok(value) => Ok((value, places)),
+        Err(error) => Err(places.explain(&error)),
+    }
+}
+
+impl Places {
+    pub fn fault(&self, path: &[&str], message: &str) -> Error {
+        let find = |path: &[&str]| self.keys.iter().find(|place| place.path == path);
+        let named = backquoted(message).find_map(|key| find(&[path, &[key]].concat()));
+        self.error(named.or_else(|| find(path)).map(|place| place.key.start), path, message)
+    }
+
+    fn error(&self, offset: Option<usize>, path: &[&str], message: &str) -> Error {
+        let line = offset.map(|offset| self.line_breaks.partition_point(|&end| end < offset) + 1);
+        let line = line.map(|line| format!(":{line}")).unwrap_or_default();
+        match path {
+            [] => anyhow!("{}{line}: {message}", self.file),
+            _ => anyhow!("{}{line}: {}: {message}", self.file, path.join(".").escape_debug()),
+        }
+    }
+
+    fn visit_table(&mut self, table: &mut DeTable, parent: &[&str]) -> Result<()> {
+        for (key, value) in table.iter_mut() {
+            let path = [parent, &[key.get_ref()]].concat();
+            let owned = path.iter().map(ToString::to_string).collect();
+            self.keys.push(Place { path: owned, key: key.span(), value: value.span() });
+            self.visit(value, &path)?;
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, value: &mut Spanned<DeValue>, path: &[&str]) -> Result<()> {
+        let offset = value.span().start;
+        match value.get_mut() {
+            DeValue::String(text) => {
+                *text = expand(text).map_err(|fix| self.error(Some(offset), path, &fix))?.into();
+                Ok(())
+            }
+            DeValue::Array(items) => items.iter_mut().try_for_each(|item| self.visit(item, path)),
+            DeValue::Table(table) => self.visit_table(table, path),
+            _ => Ok(()),
+        }
+    }
+
+    fn explain(&self, error: &toml::de::Error) -> Error {
+        let offset = error.span().map(|span| span.start);
+        let holds = |place: &&Place| {
+            offset.is_some_and(|at| place.key.contains(&at) || place.value.contains(&at))
+        };
+        let place = self.keys.iter().filter(holds).max_by_key(|place| place.path.len());
+        let path: Vec<_> = place.iter().flat_map(|place| &place.path).map(String::as_str).collect();
+        self.error(offset, &path, &reword(error.message()))
+    }
+}
+
+/// Serde's messages quote the value that they reject, and suggest nothing.
+fn reword(message: &str) -> String {
+    if let Some(key) = message.strip_prefix("missing field ") {
+        return format!("{key} is missing; add it");
+    }
+    let Some((found, expected)) = message.rsplit_once(", expected ") else { return message.into() };
+    let typed = backquoted(found).next().unwrap_or_default().to_lowercase();
+    let closest = backquoted(expected)
+        .map(|known| (strsim::jaro_winkler(&typed, known), known))
+        .filter(|(likeness, _)| *likeness > 0.8)
+        .max_by(|a, b| a.0.total_cmp(&b.0));
+    match (found.starts_with("unknown field"), closest) {
+        (true, Some((_, known))) => format!("unknown key; did you mean `{known}`?"),
+        (true, None) => format!("unknown key in this table; expected {expected}"),
+        (false, Some((_, known))) => format!("expected {expected}; did you mean `{known}`?"),
+        (false, None) => format!("expected {expected}"),
+    }
+}
+
+fn backquoted(message: &str) -> impl Iterator<Item = &str> {
+    message.split('`').skip(1).step_by(2)
+}
+
+/// Only `${NAME}` is special: SQL is full of `$1`, and `$${` stands for a plain `${`.
+fn expand(mut text: &str) -> Result<String, String> {
+    let mut expanded = String::new();
+    while let Some((before, after)) = text.split_once("${") {
+        expanded += before;
+        if before.ends_with('$') {
+            expanded.push('{');
+            text = after;
+            continue;
+        }
+        let is_name = |name: &str| {
+            !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
+        };
+        let (name, rest) = after
+            .split_once('}')
+            .filter(|(name, _)| is_name(name))
+            .ok_or("write a variable as ${NAME}, or a plain ${ as $${")?;
+        expanded += &env::var(name).map_err(|_| {
+            format!("the environment variable {name} is not set, or not UTF-8; set it")
+        })?;
+        text = rest;
+    }
+    Ok(expanded + text)
+}

@@ -1,0 +1,270 @@
+//! The config file's keys, and the rules that tie them together.
+
+mod document;
+mod forms;
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    num::NonZeroU32,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+pub use self::forms::KeyParts;
+use self::{
+    document::Places,
+    forms::{Address, FilterSwitch, HostName, Size, Span},
+};
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: Address,
+    pub admin_listen: Address,
+    pub admin_token: Option<String>,
+    pub allowed_hosts: Vec<HostName>,
+    pub max_connections: NonZeroU32,
+    pub max_url_bytes: Size,
+    pub client_timeout: Span,
+    pub drain_timeout: Span,
+    pub log_format: LogFormat,
+    pub log_level: LogLevel,
+    pub redis: Option<RedisConfig>,
+    pub database: DatabaseConfig,
+    pub cache: BTreeMap<String, CacheConfig>,
+    #[serde(skip)]
+    places: Places,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let loopback = |port| Address(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+        Self {
+            listen: loopback(8080),
+            admin_listen: loopback(8081),
+            admin_token: None,
+            allowed_hosts: Vec::new(),
+            max_connections: const { NonZeroU32::new(10_000).unwrap() },
+            max_url_bytes: Size(8 << 10),
+            // Longer than the 60 s for which load balancers keep an idle connection.
+            client_timeout: Span(Duration::from_secs(75)),
+            drain_timeout: Span(Duration::from_secs(20)),
+            log_format: LogFormat::Json,
+            log_level: LogLevel::Info,
+            redis: None,
+            database: DatabaseConfig::default(),
+            cache: BTreeMap::new(),
+            places: Places::default(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogFormat {
+    Json,
+    Text,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    Info,
+    Debug,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [redis] table")]
+pub struct RedisConfig {
+    pub url: String,
+    pub namespace: String,
+    pub when_redis_is_down: Option<WhenDown>,
+    pub outage_ttl: Option<Span>,
+    pub lease: Option<Span>,
+    pub redis_timeout: Option<Span>,
+    pub read_from_replicas: Option<bool>,
+    pub tls_ca: Option<PathBuf>,
+    pub tls_client: Option<TlsClient>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WhenDown {
+    Load,
+    LoadAtRate(f64),
+    Reject,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = r#"{ certificate = "FILE", key = "FILE" }"#)]
+pub struct TlsClient {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [database] table")]
+pub struct DatabaseConfig {
+    pub url: Option<String>,
+    pub max_concurrent_loads: Option<u16>,
+    pub max_load_rate: Option<f64>,
+    pub statement_timeout: Option<Span>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as [cache.shop]")]
+pub struct CacheConfig {
+    pub query: Option<String>,
+    pub origin: Option<String>,
+    pub key: KeyParts,
+    pub rows: Option<Rows>,
+    pub keys_query: Option<String>,
+    #[serde(default)]
+    pub warm: bool,
+    #[serde(default)]
+    pub bloom_filter: FilterSwitch,
+    #[serde(default)]
+    pub tags: Vec<String>,
+    #[serde(default)]
+    pub schema_version: u32,
+    pub max_result_bytes: Option<Size>,
+
+    pub ttl: Option<Span>,
+    pub jitter: Option<f64>,
+    pub absent_ttl: Option<Span>,
+    pub stale_while_revalidate: Option<Span>,
+    pub stale_if_error: Option<Span>,
+    pub soft_timeout: Option<Span>,
+    pub refresh_ahead: Option<bool>,
+    pub refresh_every: Option<Span>,
+    pub max_refresh_keys: Option<usize>,
+    pub load_timeout: Option<Span>,
+    pub wait_timeout: Option<Span>,
+    pub max_concurrent_loads: Option<usize>,
+    pub max_batch_keys: Option<usize>,
+    pub local_max_bytes: Option<Size>,
+    pub max_key_bytes: Option<Size>,
+    pub max_value_bytes: Option<Size>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rows {
+    One,
+    Many,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let file = path.display().to_string();
+        // A misplaced URL may hold a password.
+        ensure!(!file.contains("://"), "CONFIG is the path of a TOML file, not a URL");
+        let bytes = fs::read(path).with_context(|| format!("cannot read the config {file}"))?;
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!malformed, "{file} is not UTF-8; save it as UTF-8");
+        Self::parse(&file, &text)
+    }
+
+    pub fn parse(file: &str, text: &str) -> Result<Self> {
+        let (config, places) = document::parse(file, text)?;
+        let config = Self { places, ..config };
+        config.check()?;
+        Ok(config)
+    }
+
+    /// An error about the table or key at `path`, with its file and line. If the message names a
+    /// key of that table in backquotes, the line is that key's.
+    pub fn fault(&self, path: &[&str], message: impl Display) -> anyhow::Error {
+        let message = format!("{message:#}");
+        // The path names the cache already.
+        let prefix = path.get(1).map(|name| format!("cache `{name}`: ")).unwrap_or_default();
+        self.places.fault(path, message.strip_prefix(&prefix).unwrap_or(&message))
+    }
+
+    /// Applies the command line's `--listen` and `--admin-listen`.
+    pub fn listening_on(self, read: Option<SocketAddr>, admin: Option<SocketAddr>) -> Result<Self> {
+        let listen = read.map_or(self.listen, Address);
+        let config =
+            Self { listen, admin_listen: admin.map_or(self.admin_listen, Address), ..self };
+        config.check()?;
+        Ok(config)
+    }
+
+    fn require(&self, path: &[&str], rules: &[(bool, &str)]) -> Result<()> {
+        let broken = rules.iter().find(|(holds, _)| !holds);
+        broken.map_or(Ok(()), |(_, fix)| Err(self.fault(path, fix)))
+    }
+
+    fn check(&self) -> Result<()> {
+        let is_token =
+            |token: &str| !token.is_empty() && token.bytes().all(|b| b.is_ascii_graphic());
+        let is_timeout = |span: Span| (0.1..=86_400.0).contains(&span.0.as_secs_f64());
+        let rules = [
+            (
+                self.admin_token.is_some() || self.admin_listen.is_loopback(),
+                r#"`admin_listen` is not a loopback address, so add admin_token = "${ADMIN_TOKEN}""#,
+            ),
+            (
+                self.admin_token.as_deref().is_none_or(is_token),
+                "`admin_token` must be one or more ASCII characters, with no space or line break",
+            ),
+            (
+                self.listen.0 != self.admin_listen.0 || self.listen.0.port() == 0,
+                "`admin_listen` and `listen` are the same; give each its own port",
+            ),
+            (
+                (256..=32 << 10).contains(&self.max_url_bytes.0),
+                "`max_url_bytes` must be from 256 bytes to 32 KiB",
+            ),
+            (is_timeout(self.client_timeout), "`client_timeout` must be from 100 ms to a day"),
+            (is_timeout(self.drain_timeout), "`drain_timeout` must be from 100 ms to a day"),
+            (
+                !self.cache.is_empty(),
+                "there is no cache to serve; add a table such as [cache.shop], with a query and a key",
+            ),
+        ];
+        self.require(&[], &rules)?;
+        let timeout_holds = self.database.statement_timeout.is_none_or(is_timeout);
+        let fix = "`statement_timeout` must be from 100 ms to a day";
+        self.require(&["database"], &[(timeout_holds, fix)])?;
+        self.cache.iter().try_for_each(|(name, cache)| self.check_cache(name, cache))
+    }
+
+    fn check_cache(&self, name: &str, cache: &CacheConfig) -> Result<()> {
+        let (is_sql, has_keys) = (cache.query.is_some(), cache.keys_query.is_some());
+        let rules = [
+            (!matches!(name, "." | ".."), "a URL cannot hold this name; rename the cache"),
+            (is_sql || cache.origin.is_some(), "add a `query` or an `origin`"),
+            (!is_sql || cache.origin.is_none(), "`origin` takes the place of `query`; drop one"),
+            (
+                !is_sql || self.database.url.is_some(),
+                "`query` needs a database; add a [database] table with its url",
+            ),
+            (is_sql || !has_keys, "`keys_query` goes with a query, not an origin; drop it"),
+            (is_sql || cache.rows.is_none(), "`rows` goes with a query, not an origin; drop it"),
+            (has_keys || !cache.warm, "`warm` needs the keys to load; add a `keys_query`"),
+            (
+                has_keys || cache.bloom_filter.0.is_none(),
+                "`bloom_filter` is built from all the keys; add a `keys_query`",
+            ),
+            (
+                cache.tags.is_empty() || cache.bloom_filter.0.is_none(),
+                "`tags` cannot go with `bloom_filter`, since a tag names no keys to add to it; drop one",
+            ),
+            (cache.tags.len() <= 64, "`tags` can list at most 64"),
+            (
+                cache.max_result_bytes.is_none_or(|size| size.0 > 0),
+                "`max_result_bytes` must be at least 1",
+            ),
+        ];
+        self.require(&["cache", name], &rules)
+    }
+}

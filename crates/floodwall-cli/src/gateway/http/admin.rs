@@ -1,0 +1,108 @@
+//! The admin port: invalidation, probes, metrics and the status page.
+
+use std::sync::Arc;
+
+use hyper::{
+    HeaderMap, Method, Response, StatusCode,
+    header::{AUTHORIZATION, HeaderValue, X_FRAME_OPTIONS},
+    http::request::Parts,
+};
+use metrics_exporter_prometheus::PrometheusHandle;
+use subtle::ConstantTimeEq;
+
+use super::{Answer, Body, Problem, Routes, document, find_cache};
+use crate::gateway::{
+    endpoint::percent_decoded, readiness::Readiness, value::JSON, wiring::Gateway,
+};
+
+const TEXT: &str = "text/plain; charset=utf-8";
+
+pub struct Admin {
+    pub gateway: Arc<Gateway>,
+    pub readiness: Arc<Readiness>,
+    pub metrics: PrometheusHandle,
+    pub token: Option<String>,
+}
+
+impl Routes for Admin {
+    async fn answer(&self, request: &mut Parts) -> Answer {
+        let path = request.uri.path();
+        if let Some(target) = path.strip_prefix("/cache/") {
+            self.admit_change(request)?;
+            self.invalidate(target).await?;
+        } else if let Some(tag) = path.strip_prefix("/tag/").filter(|tag| !tag.is_empty()) {
+            self.admit_change(request)?;
+            self.gateway.invalidate_tag(&percent_decoded(tag).map_err(Problem::bad_key)?).await?;
+        } else {
+            let report = self.report(request)?;
+            let is_read = matches!(request.method, Method::GET | Method::HEAD);
+            return if is_read { Ok(report) } else { Err(Problem::only("GET, HEAD")) };
+        }
+        tracing::debug!(path, "invalidated");
+        let mut response = Response::new(Body::default());
+        *response.status_mut() = StatusCode::NO_CONTENT;
+        Ok(response)
+    }
+}
+
+impl Admin {
+    fn report(&self, request: &Parts) -> Answer {
+        let wall = &self.gateway.wall;
+        Ok(match request.uri.path() {
+            "/" => {
+                let page = include_str!("../status.html");
+                let mut page = document(StatusCode::OK, "text/html; charset=utf-8", page);
+                page.headers_mut().insert(X_FRAME_OPTIONS, HeaderValue::from_static("DENY"));
+                page
+            }
+            "/stats" => {
+                self.authorize(&request.headers)?;
+                document(StatusCode::OK, JSON, serde_json::json!(wall.stats()).to_string())
+            }
+            "/healthz" => document(StatusCode::OK, TEXT, "alive\n"),
+            "/readyz" => match self.readiness.obstacle() {
+                None => document(StatusCode::OK, TEXT, "ready\n"),
+                Some(obstacle) => return Err(Problem::unavailable("not-ready", obstacle)),
+            },
+            "/metrics" => {
+                wall.publish_metrics();
+                let content_type = "text/plain; version=0.0.4; charset=utf-8";
+                document(StatusCode::OK, content_type, self.metrics.render())
+            }
+            _ => return Err(Problem::unknown_route()),
+        })
+    }
+
+    async fn invalidate(&self, target: &str) -> Result<(), Problem> {
+        match find_cache(&self.gateway, target)? {
+            (endpoint, Some(key)) => {
+                let key = endpoint.key_in_path(key).map_err(Problem::bad_key)?;
+                Ok(endpoint.cache.invalidate(&key).await?)
+            }
+            (endpoint, None) => Ok(endpoint.cache.clear().await?),
+        }
+    }
+
+    fn admit_change(&self, request: &Parts) -> Result<(), Problem> {
+        self.authorize(&request.headers)?;
+        if request.method != Method::DELETE {
+            return Err(Problem::only("DELETE"));
+        }
+        // Ignoring the query would turn `/cache/shop?key=7` into a clear of the whole cache.
+        match request.uri.query() {
+            Some(_) => Err(Problem::bad_request("put the key or tag in the path, with `?` as %3F")),
+            None => Ok(()),
+        }
+    }
+
+    fn authorize(&self, headers: &HeaderMap) -> Result<(), Problem> {
+        let Some(token) = &self.token else { return Ok(()) };
+        let header = headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok());
+        let is_right =
+            header.and_then(|header| header.split_once(' ')).is_some_and(|(scheme, sent)| {
+                scheme.eq_ignore_ascii_case("bearer")
+                    && sent.trim().as_bytes().ct_eq(token.as_bytes()).into()
+            });
+        if is_right { Ok(()) } else { Err(Problem::unauthorized()) }
+    }
+}

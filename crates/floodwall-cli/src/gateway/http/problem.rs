@@ -1,0 +1,128 @@
+//! Errors as `application/problem+json` (RFC 9457). None holds SQL, a secret or a client's text.
+
+use std::borrow::Cow;
+
+use floodwall::ErrorKind;
+use hyper::{
+    Response, StatusCode,
+    header::{ALLOW, HeaderName, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE},
+};
+
+use super::{Body, document, read::CACHE_STATUS};
+
+pub struct Problem {
+    status: StatusCode,
+    /// The end of the `type` URI, for programs to match on.
+    kind: &'static str,
+    detail: Cow<'static, str>,
+    header: Option<(HeaderName, &'static str)>,
+}
+
+impl Problem {
+    fn new(status: StatusCode, kind: &'static str, detail: impl Into<Cow<'static, str>>) -> Self {
+        Self { status, kind, detail: detail.into(), header: None }
+    }
+
+    fn with(self, name: HeaderName, value: &'static str) -> Self {
+        Self { header: Some((name, value)), ..self }
+    }
+
+    pub fn absent() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "absent", "there is no row for this key")
+            .with(CACHE_STATUS, "floodwall; detail=absent")
+    }
+
+    pub fn unknown_cache() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "unknown-cache", "the config has no cache of this name")
+    }
+
+    pub fn unknown_route() -> Self {
+        let detail =
+            "the admin port serves /, /stats, /healthz, /readyz, /metrics, /cache/ and /tag/";
+        Self::new(StatusCode::NOT_FOUND, "unknown-route", detail)
+    }
+
+    pub fn bad_key(detail: String) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "bad-key", detail)
+    }
+
+    pub fn bad_request(detail: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "bad-request", detail)
+    }
+
+    pub fn batch_too_large(detail: String) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "batch-too-large", detail)
+    }
+
+    pub fn not_text() -> Self {
+        let detail =
+            "a value is not UTF-8 text, so a JSON array cannot hold it; ask for each key alone";
+        Self::new(StatusCode::NOT_ACCEPTABLE, "not-text", detail)
+    }
+
+    pub fn unauthorized() -> Self {
+        let detail = "send the admin token as `Authorization: Bearer TOKEN`";
+        Self::new(StatusCode::UNAUTHORIZED, "unauthorized", detail).with(WWW_AUTHENTICATE, "Bearer")
+    }
+
+    pub fn forbidden_host() -> Self {
+        let detail = "this Host is not a loopback address; add it to `allowed_hosts`";
+        Self::new(StatusCode::FORBIDDEN, "forbidden-host", detail)
+    }
+
+    pub fn only(methods: &'static str) -> Self {
+        let detail = format!("this route takes only {methods}");
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "method-not-allowed", detail).with(ALLOW, methods)
+    }
+
+    pub fn url_too_long(limit: usize) -> Self {
+        let detail = format!("the URL is longer than `max_url_bytes`, which is {limit}");
+        Self::new(StatusCode::URI_TOO_LONG, "url-too-long", detail)
+    }
+
+    pub fn not_cached() -> Self {
+        let detail = "the key is not cached, and the request said only-if-cached";
+        Self::new(StatusCode::GATEWAY_TIMEOUT, "not-cached", detail)
+    }
+
+    pub fn unavailable(kind: &'static str, detail: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, kind, detail).with(RETRY_AFTER, "1")
+    }
+
+    pub fn into_response(self) -> Response<Body> {
+        let Self { status, kind, detail, header } = self;
+        metrics::counter!("floodwall_http_problems_total", "type" => kind).increment(1);
+        let problem = serde_json::json!({
+            "type": format!("urn:floodwall:{kind}"),
+            "title": status.canonical_reason(),
+            "status": status.as_u16(),
+            "detail": detail,
+        });
+        let mut response = document(status, "application/problem+json", problem.to_string());
+        let header = header.map(|(name, value)| (name, HeaderValue::from_static(value)));
+        response.headers_mut().extend(header);
+        response
+    }
+}
+
+impl From<floodwall::Error> for Problem {
+    fn from(error: floodwall::Error) -> Self {
+        // Only a loader's error can hold anything from the database.
+        let detail = error.to_string();
+        match error.kind() {
+            ErrorKind::InvalidKey => Self::bad_key(detail),
+            ErrorKind::LoadTimeout | ErrorKind::WaitTimeout => {
+                Self::new(StatusCode::GATEWAY_TIMEOUT, "late", detail)
+            }
+            ErrorKind::Overloaded
+            | ErrorKind::Busy
+            | ErrorKind::RedisDown
+            | ErrorKind::ShutDown => Self::unavailable("refused", detail),
+            ErrorKind::Undelivered => Self::unavailable("undelivered", detail),
+            _ => {
+                let detail = "the load failed; the gateway's log has the cause";
+                Self::new(StatusCode::BAD_GATEWAY, "load-failed", detail)
+            }
+        }
+    }
+}

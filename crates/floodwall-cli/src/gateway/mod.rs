@@ -1,0 +1,19 @@
+//! The gateway: SQL queries and HTTP services as protected endpoints, on the library's public API.
+
+mod commands;
+mod config;
+mod endpoint;
+mod http;
+mod key;
+mod logs;
+mod readiness;
+mod serve;
+mod source;
+mod tags;
+mod value;
+mod wiring;
+
+pub use self::{
+    commands::{Check, Inspect, Invalidate, Warm},
+    serve::Serve,
+};

@@ -1,0 +1,80 @@
+//! The cached value: a response body with its headers ready to send.
+
+use std::sync::OnceLock;
+
+use bytes::Bytes;
+use floodwall::{BoxError, codec::Codec};
+use hyper::header::HeaderValue;
+use serde::de::IgnoredAny;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+pub const JSON: &str = "application/json";
+
+pub struct Value {
+    pub body: Bytes,
+    pub content_type: HeaderValue,
+    pub etag: HeaderValue,
+    is_json: OnceLock<bool>,
+}
+
+impl Value {
+    pub fn new(content_type: &[u8], body: Bytes) -> Result<Self, BoxError> {
+        match content_type == JSON.as_bytes() {
+            true => Ok(Self::json(body)),
+            false => Ok(Self::typed(HeaderValue::from_bytes(content_type)?, body)),
+        }
+    }
+
+    /// Its static header is cloned without touching a reference count.
+    pub fn json(body: Bytes) -> Self {
+        Self::typed(HeaderValue::from_static(JSON), body)
+    }
+
+    fn typed(content_type: HeaderValue, body: Bytes) -> Self {
+        let hash = xxh3_64_with_seed(&body, xxh3_64(content_type.as_bytes()));
+        let etag = format!("\"{hash:016x}\"").try_into().expect("hex digits make a valid header");
+        Self { body, content_type, etag, is_json: OnceLock::new() }
+    }
+
+    /// Appends the body to a JSON document: JSON as it is, other text as a string. `None` if it is
+    /// not text.
+    pub fn embed(&self, document: &mut Vec<u8>) -> Option<()> {
+        if *self.is_json.get_or_init(|| self.claims_json() && self.parses_as_json()) {
+            document.extend_from_slice(&self.body);
+            return Some(());
+        }
+        serde_json::to_writer(document, str::from_utf8(&self.body).ok()?).ok()
+    }
+
+    fn claims_json(&self) -> bool {
+        let content_type = self.content_type.to_str().unwrap_or_default().to_ascii_lowercase();
+        let essence = content_type.split(';').next().unwrap_or_default().trim();
+        essence == JSON || essence.ends_with("+json")
+    }
+
+    fn parses_as_json(&self) -> bool {
+        str::from_utf8(&self.body)
+            .is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok())
+    }
+}
+
+/// In Redis: the content type, a line feed and the body.
+pub struct ValueCodec;
+
+impl Codec<Value> for ValueCodec {
+    fn encode(&self, value: &Value, out: &mut Vec<u8>) -> Result<(), BoxError> {
+        out.extend_from_slice(value.content_type.as_bytes());
+        out.push(b'\n');
+        out.extend_from_slice(&value.body);
+        Ok(())
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<Value, BoxError> {
+        let end = bytes.iter().position(|&byte| byte == b'\n').ok_or("it has no content type")?;
+        Value::new(&bytes[..end], Bytes::copy_from_slice(&bytes[end + 1..]))
+    }
+
+    fn id(&self) -> u8 {
+        128
+    }
+}

@@ -1,0 +1,151 @@
+//! The real binary on a config, a small HTTP client, an origin and a SQLite file. All of it blocks.
+
+mod client;
+mod origin;
+mod sqlite;
+
+use std::{
+    fs,
+    process::{Child, Command, ExitStatus},
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use testbed::wait_until;
+
+pub use self::{
+    client::{Client, Reply},
+    origin::Origin,
+    sqlite::Sqlite,
+};
+
+/// No command may ever print this.
+pub const SECRET: &str = "hunter2-secret";
+pub const FREE_PORTS: [&str; 4] = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"];
+
+/// A directory that holds `floodwall.toml`.
+pub struct ConfigFile(TempDir);
+
+impl ConfigFile {
+    pub fn new(config: impl AsRef<[u8]>) -> Self {
+        let directory = TempDir::new().unwrap();
+        fs::write(directory.path().join("floodwall.toml"), config).unwrap();
+        Self(directory)
+    }
+
+    /// The binary, to be run in this directory with `${SECRET}` set.
+    pub fn floodwall(&self) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_floodwall"));
+        command.current_dir(self.0.path()).env("TMPDIR", self.0.path()).env("SECRET", SECRET);
+        command
+    }
+
+    /// Runs `floodwall COMMAND floodwall.toml REST...`. Either way, the result is all it printed.
+    #[track_caller]
+    pub fn run(&self, command: &str, rest: &[&str]) -> Result<String, String> {
+        printed(self.floodwall().args([command, "floodwall.toml"]).args(rest))
+    }
+}
+
+#[track_caller]
+pub fn printed(command: &mut Command) -> Result<String, String> {
+    let output = command.output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(!text.contains(SECRET) && !text.contains("panicked"), "{text}");
+    if output.status.success() { Ok(text) } else { Err(text) }
+}
+
+/// A running `floodwall serve`, killed on drop.
+pub struct Gateway {
+    pub port: u16,
+    pub admin_port: u16,
+    pub config: ConfigFile,
+    process: Child,
+}
+
+impl Gateway {
+    /// Serves the config on free loopback ports.
+    pub fn start(config: &str) -> Self {
+        Self::serve(ConfigFile::new(config), "floodwall.toml")
+    }
+
+    pub fn demo() -> Self {
+        Self::serve(ConfigFile::new(""), "--demo")
+    }
+
+    fn serve(config: ConfigFile, argument: &str) -> Self {
+        let log = fs::File::create(config.0.path().join("log")).unwrap();
+        let mut command = config.floodwall();
+        let process =
+            command.args(["serve", argument]).args(FREE_PORTS).stderr(log).spawn().unwrap();
+        let mut gateway = Self { port: 0, admin_port: 0, config, process };
+        let mut ports = Vec::new();
+        wait_until("the gateway listens", || {
+            assert!(gateway.process.try_wait().unwrap().is_none(), "it exited: {}", gateway.log());
+            let log = gateway.log();
+            let line = log.lines().find(|line| line.contains("listening")).unwrap_or_default();
+            let addresses = line.split("127.0.0.1:").skip(1);
+            ports =
+                addresses.flat_map(|rest| rest.split(['"', ' ']).next()?.parse().ok()).collect();
+            ports.len() == 2
+        });
+        (gateway.port, gateway.admin_port) = (ports[0], ports[1]);
+        gateway
+    }
+
+    pub fn get(&self, path: &str) -> Reply {
+        self.get_with(path, &[])
+    }
+
+    /// With whole header lines, such as `Host: example`.
+    pub fn get_with(&self, path: &str, headers: &[&str]) -> Reply {
+        Client::connect(self.port).request("GET", path, headers)
+    }
+
+    pub fn admin(&self, method: &str, path: &str) -> Reply {
+        Client::connect(self.admin_port).request(method, path, &[])
+    }
+
+    pub fn wait_until_ready(&self) {
+        wait_until("the gateway is ready", || self.admin("GET", "/readyz").status == 200);
+    }
+
+    pub fn log(&self) -> String {
+        let log = fs::read(self.config.0.path().join("log")).unwrap();
+        String::from_utf8_lossy(&log).into_owned()
+    }
+
+    /// Waits for a JSON log line with this message.
+    pub fn logged(&self, message: &str) -> Value {
+        let find = || {
+            let log = self.log();
+            let mut lines = log.lines().flat_map(serde_json::from_str::<Value>);
+            lines.find(|line| line["message"] == message)
+        };
+        wait_until(message, || find().is_some());
+        find().unwrap()
+    }
+
+    pub fn send_sigterm(&self) {
+        let pid = self.process.id().to_string();
+        assert!(Command::new("kill").args(["-TERM", &pid]).status().unwrap().success());
+    }
+
+    pub fn wait_for_exit(&mut self) -> ExitStatus {
+        wait_until("the gateway exits", || self.process.try_wait().unwrap().is_some());
+        self.process.wait().unwrap()
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+        let log = self.log();
+        if std::thread::panicking() {
+            eprintln!("the gateway's log:\n{log}");
+        } else {
+            assert!(!log.contains(SECRET) && !log.contains("panicked"), "{log}");
+        }
+    }
+}
