@@ -73,14 +73,12 @@ fn budget(config: &Config) -> u16 {
 
 fn open_database(config: &Config) -> Result<Option<Database>> {
     let Some(url) = &config.database.url else { return Ok(None) };
-    let caches = || config.cache.values().filter(|cache| cache.query.is_some());
-    // A scan of the keys holds a connection but no permit: one for warm-up, one for the filter.
-    let scans = 2 * caches().filter(|cache| cache.keys_query.is_some()).count() as u32;
+    let caches = config.cache.values().filter(|cache| cache.query.is_some());
     let longest_load =
-        caches().map(|cache| cache.load_timeout.map_or(DEFAULT_LOAD_TIMEOUT, Into::into)).max();
+        caches.map(|cache| cache.load_timeout.map_or(DEFAULT_LOAD_TIMEOUT, Into::into)).max();
     let timeout = config.database.statement_timeout.map(Into::into).or(longest_load);
     let timeout = timeout.unwrap_or(DEFAULT_LOAD_TIMEOUT).min(Duration::from_secs(86_400));
-    let database = Database::open(url, u32::from(budget(config).max(1)) + scans, timeout);
+    let database = Database::open(url, budget(config).into(), timeout);
     database.map(Some).map_err(|error| config.fault(&["database", "url"], error))
 }
 

@@ -1,5 +1,13 @@
 //! Drives the gateway's real binary against real servers.
 
+mod admin;
+mod browser;
+mod commands;
+mod config;
 mod harness;
+mod manual;
+mod operation;
 mod reads;
 mod shops;
+mod sources;
+mod status_page;

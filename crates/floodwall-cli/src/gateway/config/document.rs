@@ -43,9 +43,12 @@ pub fn parse<T: DeserializeOwned>(file: &str, text: &str) -> Result<(T, Places)>
 
 impl Places {
     pub fn fault(&self, path: &[&str], message: &str) -> Error {
-        let find = |path: &[&str]| self.keys.iter().find(|place| place.path == path);
-        let named = backquoted(message).find_map(|key| find(&[path, &[key]].concat()));
-        self.error(named.or_else(|| find(path)).map(|place| place.key.start), path, message)
+        let inside =
+            || self.keys.iter().filter(|place| place.path.iter().take(path.len()).eq(path));
+        let named = |key| inside().find(|place| place.path.last().is_some_and(|last| last == key));
+        let own = || inside().find(|place| place.path == path);
+        let place = backquoted(message).find_map(named).or_else(own);
+        self.error(place.map(|place| place.key.start), path, message)
     }
 
     fn error(&self, offset: Option<usize>, path: &[&str], message: &str) -> Error {
@@ -97,6 +100,16 @@ fn reword(message: &str) -> String {
         return format!("{key} is missing; add it");
     }
     let Some((found, expected)) = message.rsplit_once(", expected ") else { return message.into() };
+    let expected = match expected {
+        "usize" | "u64" | "u32" => "a whole number from 0, without quotes",
+        "u16" => "a whole number from 1 to 65535, without quotes",
+        "a nonzero u32" => "a whole number from 1, without quotes",
+        "f64" => "a number, without quotes",
+        "a boolean" => "true or false, without quotes",
+        "a string" => "a string in quotes",
+        "a sequence" => r#"a list, such as ["a", "b"]"#,
+        described => described,
+    };
     let typed = backquoted(found).next().unwrap_or_default().to_lowercase();
     let closest = backquoted(expected)
         .map(|known| (strsim::jaro_winkler(&typed, known), known))

@@ -25,6 +25,9 @@ pub struct Admin {
 }
 
 impl Routes for Admin {
+    /// A writer may send its invalidation and exit.
+    const OUTLIVES_CLIENT: bool = true;
+
     async fn answer(&self, request: &mut Parts) -> Answer {
         let path = request.uri.path();
         if let Some(target) = path.strip_prefix("/cache/") {

@@ -21,6 +21,9 @@ type Answer = Result<Response<Body>, Problem>;
 
 /// What a port serves. No route reads a request's body.
 pub trait Routes: Send + Sync + 'static {
+    /// Whether a request runs to its end even if its client hangs up.
+    const OUTLIVES_CLIENT: bool;
+
     fn answer(&self, request: &mut Parts) -> impl Future<Output = Answer> + Send;
 }
 

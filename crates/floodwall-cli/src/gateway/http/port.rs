@@ -150,7 +150,7 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 /// Serves one connection. No request sets a timer or reads a clock: it counts a step as it starts
 /// and another as it is answered, and the watch closes a connection whose count stays even and
 /// still. That covers an idle client, a slow sender and a slow reader alike.
-async fn converse(stream: TcpStream, rules: &Rules, routes: &impl Routes) {
+async fn converse<R: Routes>(stream: TcpStream, rules: &Rules, routes: &R) {
     // This fails only if the client has gone, which the first read finds too.
     let _ = stream.set_nodelay(true);
     let steps = &AtomicU32::new(0);
@@ -169,6 +169,7 @@ async fn converse(stream: TcpStream, rules: &Rules, routes: &impl Routes) {
     });
     let mut http = http1::Builder::new();
     http.header_read_timeout(None).max_buf_size(BUFFER_BYTES).writev(false);
+    http.half_close(R::OUTLIVES_CLIENT);
     let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
 
     let interval = WATCH_INTERVAL.min(rules.client_timeout / 2);

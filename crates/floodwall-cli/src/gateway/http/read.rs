@@ -26,6 +26,8 @@ static AGES: LazyLock<Vec<HeaderValue>> = LazyLock::new(|| {
 pub struct Reads(pub Arc<Gateway>);
 
 impl Routes for Reads {
+    const OUTLIVES_CLIENT: bool = false;
+
     async fn answer(&self, request: &mut Parts) -> Answer {
         if !matches!(request.method, Method::GET | Method::HEAD) {
             return Err(Problem::only("GET, HEAD"));

@@ -1,0 +1,131 @@
+//! `check`, `inspect`, `invalidate`, `warm` and the small commands.
+
+use serde_json::{Value, json};
+use testbed::{Redis, wait_until};
+
+use crate::{
+    harness::{Client, ConfigFile, Gateway, Origin, Sqlite, printed},
+    shops,
+};
+
+fn inspect(config: &ConfigFile, cache: &str, key: &str) -> Value {
+    serde_json::from_str(&config.run("inspect", &[cache, key]).unwrap()).unwrap()
+}
+
+#[test]
+fn the_commands_share_the_servers_entries() {
+    let (database, redis) = (Sqlite::create(shops::TABLES), Redis::start());
+    let gateway = Gateway::start(&(shops::config(&database) + &shops::redis_config(&redis)));
+    let config = &gateway.config;
+    assert_eq!(
+        config.run("warm", &["shop", "7"]).unwrap(),
+        "shop: 1 loaded, 0 fresh already, 0 failed\n"
+    );
+    assert_eq!(config.run("warm", &[]).unwrap(), "shop: 2 loaded, 1 fresh already, 0 failed\n");
+    assert_eq!(gateway.get("/shop/-1").header("cache-status"), "floodwall; hit; detail=redis");
+
+    let product = gateway.get("/product/7/tea").json();
+    let entry = inspect(config, "product", "07/TEA");
+    assert_eq!((&entry["state"], &entry["value"]), (&json!("fresh"), &product));
+    assert!((200.0..=300.0).contains(&entry["fresh_for_seconds"].as_f64().unwrap()), "{entry}");
+    assert_eq!(inspect(config, "shop", "-1")["redis_key"], "fw:test:shop:-1");
+    gateway.get("/shop/9");
+    assert_eq!(inspect(config, "shop", "9")["state"], "absent");
+
+    database.execute("UPDATE shop SET name = 'Changed'");
+    config.run("invalidate", &["shop", "-1", "007"]).unwrap();
+    assert_eq!(
+        ["7", "8"].map(|key| inspect(config, "shop", key)["state"].take()),
+        ["missing", "fresh"]
+    );
+    wait_until("the server hears of it", || gateway.get("/shop/-1").json()["name"] == "Changed");
+    config.run("invalidate", &["shop", "--all"]).unwrap();
+    assert_eq!(inspect(config, "shop", "8")["state"], "invalidated");
+    config.run("invalidate", &["--tag", "shop:007"]).unwrap();
+    assert_eq!(inspect(config, "product", "7/tea")["state"], "invalidated");
+}
+
+#[test]
+fn a_changed_query_version_or_tag_is_another_schema() {
+    let (database, redis) = (Sqlite::create(shops::TABLES), Redis::start());
+    let config = shops::redis_config(&redis)
+        + &shops::config(&database)
+            .replace("id, name", "id,\nname")
+            .replace("'SELECT id,", "'''SELECT id,")
+            .replace("id = ?'", "id = ?'''");
+    ConfigFile::new(&config).run("warm", &[]).unwrap();
+    for (changed, state) in [
+        (config.clone() + "ttl = '1h'", "fresh"),
+        (config.replace('\n', "\r\n"), "fresh"),
+        (config.clone() + "schema_version = 1", "other_schema"),
+        (config.clone() + "tags = ['shop:{key}']", "other_schema"),
+        (config.replace("\nname FROM", "\n1 FROM"), "other_schema"),
+    ] {
+        assert_eq!(inspect(&ConfigFile::new(&changed), "shop", "7")["state"], state, "{changed}");
+    }
+}
+
+#[test]
+fn a_command_starts_no_scan_or_warm_up() {
+    let (database, redis) = (Sqlite::create(shops::TABLES), Redis::start());
+    let settings = "warm = true\nbloom_filter = true\n";
+    let config =
+        ConfigFile::new(shops::config(&database) + settings + &shops::redis_config(&redis));
+    config.run("check", &[]).unwrap();
+    assert_eq!(inspect(&config, "shop", "7")["state"], "missing");
+    assert_eq!(redis.query::<Vec<String>>(&["KEYS", "*"]), [""; 0]);
+    config.run("warm", &["shop", "7"]).unwrap();
+    // The entry, and the token that `clear` changes.
+    assert_eq!(redis.query::<u32>(&["DBSIZE"]), 2);
+}
+
+#[test]
+fn inspect_shows_a_lease() {
+    let (origin, redis) = (Origin::start(), Redis::start());
+    let gateway =
+        Gateway::start(&(origin.config() + &shops::redis_config(&redis) + "lease = '1m'"));
+    origin.hold(true);
+    let mut client = Client::connect(gateway.port);
+    client.send("GET", "/page/a%2Fb", &[]);
+    wait_until("the load runs", || origin.requests() == 1);
+    assert!(inspect(&gateway.config, "page", "a/b")["lease_seconds"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
+fn a_command_that_cannot_work_says_why() {
+    let (database, redis) = (Sqlite::create(shops::TABLES), Redis::start());
+    let config = ConfigFile::new(shops::config(&database) + &shops::redis_config(&redis));
+    let fails = |command, rest: &[&str], message| {
+        let error = config.run(command, rest).unwrap_err();
+        assert!(error.contains(message), "{error}");
+    };
+    fails("inspect", &["shops", "7"], "it has product, shop");
+    fails("inspect", &["shop", "x"], "whole number");
+    fails("invalidate", &["shop"], "--all");
+    fails("invalidate", &["shop", "7", "--all"], "cannot be used with");
+    fails("warm", &["product"], "add a `keys_query`");
+
+    database.execute("ALTER TABLE shop DROP COLUMN name");
+    fails("warm", &[], "3 keys of `shop` are still cold");
+    fails("check", &[], "floodwall.toml:8: cache.shop: ");
+    fails("check", &[], "no such column: name");
+    fails("check", &[], "ok  cache.product");
+
+    redis.kill();
+    fails("check", &[], "Redis does not answer");
+    fails("invalidate", &["shop", "7"], "Redis does not answer");
+    let in_memory = ConfigFile::new(shops::config(&database));
+    assert!(
+        in_memory.run("invalidate", &["shop", "7"]).unwrap_err().contains("use the admin port")
+    );
+}
+
+#[test]
+fn it_prints_its_version_and_completions() {
+    let run =
+        |arguments: &[&str]| printed(ConfigFile::new("").floodwall().args(arguments)).unwrap();
+    assert_eq!(run(&["--version"]), concat!("floodwall ", env!("CARGO_PKG_VERSION"), "\n"));
+    for shell in ["bash", "zsh", "fish", "powershell"] {
+        assert!(run(&["completions", shell]).contains("admin-listen"), "{shell}");
+    }
+}

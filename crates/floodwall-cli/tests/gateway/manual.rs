@@ -1,0 +1,58 @@
+//! The manual's examples, run as they are printed.
+
+use testbed::{MariaDb, Redis};
+
+use crate::harness::{ConfigFile, Gateway, SECRET, printed};
+
+const REFERENCE: &str = include_str!("../../../../docs/gateway.md");
+const WALKTHROUGH: &str = include_str!("../../../../docs/gateway-mysql.md");
+
+fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
+    page.split("```").skip(1).step_by(2).flat_map(|block| block.strip_prefix(language)).collect()
+}
+
+#[test]
+fn every_example_in_the_manual_is_a_valid_config() {
+    for page in [REFERENCE, WALKTHROUGH] {
+        let examples = blocks(page, "toml");
+        assert!(!examples.is_empty());
+        for example in examples {
+            let config = ConfigFile::new(example);
+            let mut command = config.floodwall();
+            command.args(["check", "--offline", "floodwall.toml"]).env("ADMIN_TOKEN", SECRET);
+            command.env("DATABASE_URL", "postgres://127.0.0.1/app").env("MYSQL_PASSWORD", SECRET);
+            assert_eq!(printed(&mut command).as_deref(), Ok("ok  floodwall.toml\n"), "{example}");
+        }
+    }
+}
+
+#[test]
+fn the_manuals_full_example_has_every_library_setting() {
+    let settings = include_str!("../../../../docs/settings.md").split("## Errors").next().unwrap();
+    let names = settings.lines().flat_map(|line| line.strip_prefix("| `")?.split('`').next());
+    let missing: Vec<_> =
+        names.filter(|name| !REFERENCE.contains(&format!("\n{name} = "))).collect();
+    // The codec is fixed, `redis` is a table, and the TLS settings need files.
+    assert_eq!(missing, ["codec", "redis", "tls_ca"]);
+}
+
+#[test]
+fn the_walkthrough_ends_in_a_protected_endpoint() {
+    let (database, redis) = (MariaDb::start(), Redis::start());
+    // The testbed's server has no accounts.
+    database.execute(blocks(WALKTHROUGH, "sql")[0].split("CREATE USER").next().unwrap());
+    let config = blocks(WALKTHROUGH, "toml")[0]
+        .replace(":6379", &format!(":{}", redis.port()))
+        .replace(":3306", &format!(":{}", database.port()))
+        .replace("MYSQL_PASSWORD", "SECRET")
+        .replace("[redis]", "[redis]\nredis_timeout = '5s'\noutage_ttl = '10s'");
+    let gateway = Gateway::start(&config);
+    gateway.config.run("check", &[]).unwrap();
+    let shown = blocks(WALKTHROUGH, "console")[0].lines().last().unwrap();
+    assert_eq!(gateway.get("/shop/7").text(), shown);
+
+    database.execute("UPDATE app.shop SET name = 'Coffee House'");
+    assert_eq!(gateway.get("/shop/7").text(), shown);
+    assert_eq!(gateway.admin("DELETE", "/cache/shop/7").status, 204);
+    assert_eq!(gateway.get("/shop/7").json()["name"], "Coffee House");
+}
