@@ -23,21 +23,11 @@ pub struct Postgres(Server);
 impl Postgres {
     pub fn start() -> Self {
         Self(Server::start("database system is ready to accept connections", |port, dir| {
-            let data = dir.join("data");
-            let unprivileged = |name| {
-                let mut command = Command::new(program(name));
-                command.current_dir(dir).arg("-D").arg(&data);
-                if matches!(fs::metadata(dir).expect("read the directory").uid(), 0 | NOBODY) {
-                    chown(dir, Some(NOBODY), Some(NOBODY)).expect("give the directory away");
-                    command.uid(NOBODY).gid(NOBODY);
-                }
-                command
-            };
-            if !data.exists() {
+            if !dir.join("data").exists() {
                 let options = "--no-sync --auth=trust --username=test --encoding=UTF8 --locale=C";
-                run(unprivileged("initdb").args(options.split(' ')), "");
+                run(postgres_tool("initdb", dir).args(options.split(' ')), "");
             }
-            let mut command = unprivileged("postgres");
+            let mut command = postgres_tool("postgres", dir);
             command.args(["-h", "127.0.0.1", "-p", &port.to_string(), "-k", "", "-F"]);
             // Named segments of shared memory would outlive a SIGKILL.
             command.args(["-c", "dynamic_shared_memory_type=mmap", "-c", "shared_buffers=16MB"]);
@@ -56,6 +46,23 @@ impl Postgres {
         client.env("PGCLIENTENCODING", "UTF8");
         run(client.args(["-XqAt", "-v", "ON_ERROR_STOP=1", &self.url()]), sql)
     }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        // A SIGKILL alone would leave a System V memory segment behind.
+        let _ = postgres_tool("pg_ctl", self.dir()).args(["stop", "-m", "immediate"]).output();
+    }
+}
+
+fn postgres_tool(name: &str, dir: &Path) -> Command {
+    let mut command = Command::new(program(name));
+    command.current_dir(dir).arg("-D").arg(dir.join("data"));
+    if matches!(fs::metadata(dir).expect("read the directory").uid(), 0 | NOBODY) {
+        chown(dir, Some(NOBODY), Some(NOBODY)).expect("give the directory away");
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command
 }
 
 /// A real MariaDB. It derefs to [`Server`] for `port` and `kill`.

@@ -125,3 +125,34 @@ fn named(cache_name: &str, error: &Error) -> Error {
 fn too_large(limit: usize) -> Error {
     anyhow!("the result is larger than {limit} bytes. Return less, or raise max_result_bytes")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::HashSet, time::Duration};
+
+    use super::*;
+    use crate::gateway::key::KeyType;
+
+    fn version(url: &str, query: &str, key_type: KeyType, many_rows: bool) -> u32 {
+        let database = Database::open(url, 1, Duration::from_secs(1)).unwrap();
+        let (query, key) = (query.into(), KeyShape::single(key_type));
+        let spec = SqlSpec { query, keys_query: None, many_rows, key, max_result_bytes: 1 };
+        Source::sql("shop", &database, spec).unwrap().schema_version()
+    }
+
+    #[tokio::test]
+    async fn the_schema_version_follows_the_source_but_not_its_password() {
+        let (url, query) = ("postgres://app:old@127.0.0.1/a", "SELECT a\nFROM t WHERE id = $1");
+        let first = version(url, query, KeyType::Text, false);
+        let rotated = "postgres://app:new@127.0.0.1/a?password=new";
+        assert_eq!(version(rotated, &query.replace('\n', "\r\n"), KeyType::Text, false), first);
+        let versions = HashSet::from([
+            first,
+            version("postgres://app:old@127.0.0.1/b", query, KeyType::Text, false),
+            version(url, "SELECT b FROM t WHERE id = $1", KeyType::Text, false),
+            version(url, query, KeyType::Lowercase, false),
+            version(url, query, KeyType::Text, true),
+        ]);
+        assert_eq!(versions.len(), 5);
+    }
+}

@@ -100,7 +100,7 @@ impl Plan {
                     || matches!(&*name, "text" | "varchar" | "char" | "citext" | "name" | "enum")
                     || (binding.key_type == KeyType::Uuid && name == "uuid"),
                 "a text key stands where a value of type {name} is expected. Change the key's \
-                 type, or write `column::text = $1`"
+                 type, or convert it with `$1::text::{name}`"
             );
         }
         let columns = Columns::new(prepared.columns())?;

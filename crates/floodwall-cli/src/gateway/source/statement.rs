@@ -53,9 +53,9 @@ impl Statement {
             let (key_type, span) = (key[part], &tokens[at].span);
             let is_text = matches!(key_type, KeyType::Text | KeyType::Lowercase);
             let is_exempt = query[span.end..].trim_start().starts_with(NOT_A_ROW_KEY)
-                || is_in_select_list(&tokens, at);
+                || is_only_returned(&tokens, at);
             let equality = equality(&tokens, at, key_type).filter(|equality| match key_type {
-                _ if is_exempt => false,
+                _ if is_exempt || tokens[equality.whole.start].span.start < copied => false,
                 // MySQL compares text with a number as numbers, so that 0 finds 'abc'.
                 KeyType::Integer => {
                     dialect == Dialect::MySql && is_name(&tokens[equality.column.clone()])
@@ -137,9 +137,7 @@ fn equality(tokens: &[Token], at: usize, key_type: KeyType) -> Option<Equality> 
     if key_type == KeyType::Lowercase && at >= 2 && is(at - 2, "lower") && is(at + 1, ")") {
         key = at - 2..at + 2;
     }
-    if is(key.end, ":: collate") {
-        key.end += 2;
-    }
+    key.end = after_casts(tokens, key.end);
     let depth = tokens[key.start].depth;
     let is_edge = |t: &Token, words| t.depth < depth || (t.depth == depth && t.is(words));
     let start = tokens[..key.start].iter().rposition(|t| is_edge(t, BEFORE_CONDITION))? + 1;
@@ -167,10 +165,22 @@ fn is_name(tokens: &[Token]) -> bool {
     tokens.iter().all(|token| token.kind != Kind::Symbol || token.is("."))
 }
 
-/// A parameter that is only returned, or computed with, finds no row.
-fn is_in_select_list(tokens: &[Token], at: usize) -> bool {
-    let mut clauses = tokens[..at].iter().filter(|token| token.is("select from where"));
-    clauses.next_back().is_some_and(|clause| clause.is("select") && clause.depth == 0)
+/// A parameter that is an item of the outer select list finds no row.
+fn is_only_returned(tokens: &[Token], at: usize) -> bool {
+    let mut outer = tokens[..at].iter().filter(|token| token.depth == 0);
+    let clause = outer.rfind(|token| token.is("select from"));
+    tokens[at].depth == 0
+        && clause.is_some_and(|clause| clause.is("select"))
+        && tokens[at - 1].is("select ,")
+        && tokens.get(after_casts(tokens, at + 1)).is_none_or(|next| next.is("as , from"))
+}
+
+/// Skips any `::type` and `COLLATE name` that start at `at`.
+fn after_casts(tokens: &[Token], mut at: usize) -> usize {
+    while tokens.get(at).is_some_and(|token| token.is(":: collate")) {
+        at += 2;
+    }
+    at
 }
 
 /// As in `name > $2`, the cursor of a page.

@@ -1,0 +1,88 @@
+use serde_json::json;
+use testbed::MariaDb;
+
+use super::{Db, HOSTILE, TypeCase, cache, fails};
+
+const TYPES: &[TypeCase] = &[
+    ("tinyint", "-128", "-128"),
+    ("smallint unsigned", "65535", "65535"),
+    ("mediumint", "-8388608", "-8388608"),
+    ("int unsigned zerofill", "7", "7"),
+    ("bigint", "-9223372036854775808", r#""-9223372036854775808""#),
+    ("bigint unsigned", "18446744073709551615", r#""18446744073709551615""#),
+    ("year", "2155", "2155"),
+    ("bit(10)", "b'1000000001'", "513"),
+    (
+        "decimal(40,4)",
+        "123456789012345678901234567890.123",
+        r#""123456789012345678901234567890.1230""#,
+    ),
+    ("float", "0.1", "0.1"),
+    ("double", "0.30000000000000004", "0.30000000000000004"),
+    ("boolean", "true", "true"),
+    ("boolean", "-2", "-2"),
+    ("tinyint(1) unsigned", "200", "200"),
+    ("text", "'東京 🌊 \"مرحبا\\n'", r#""東京 🌊 \"مرحبا\n""#),
+    ("varchar(5) COLLATE utf8mb4_bin", "'a '", r#""a ""#),
+    ("char(5) CHARACTER SET latin1", "'é'", r#""é""#),
+    ("enum('calm')", "'calm'", r#""calm""#),
+    ("set('a','b')", "'b,a'", r#""a,b""#),
+    ("blob", "x'00ff'", r#""AP8=""#),
+    ("varbinary(5)", "'abc'", r#""YWJj""#),
+    ("uuid", "'67E5504410B1426F9247BB680E5FE0C8'", r#""67e55044-10b1-426f-9247-bb680e5fe0c8""#),
+    ("json", "'[1]'", r#""[1]""#),
+    ("date", "'2024-02-29'", r#""2024-02-29""#),
+    ("date", "'2024-02-00'", r#""2024-02-00""#),
+    ("date", "'0000-00-00'", r#""0000-00-00""#),
+    ("datetime", "'0000-00-00'", r#""0000-00-00T00:00:00""#),
+    ("datetime(6)", "'2024-02-29 12:30:00.000001'", r#""2024-02-29T12:30:00.000001""#),
+    ("timestamp NULL", "'2024-02-29 12:30:00'", r#""2024-02-29T07:00:00+00:00""#),
+    ("time", "'-838:59:59'", r#""-838:59:59""#),
+    ("time(3)", "'12:30:10.5'", r#""12:30:10.5""#),
+    ("time", "0", r#""00:00:00""#),
+];
+
+#[test]
+fn mariadb() {
+    let server = MariaDb::start();
+    server.execute("SET GLOBAL time_zone = '+05:30'; CREATE SEQUENCE counter");
+    let db = Db { url: server.url(), execute: &|sql| drop(server.execute(sql)) };
+    db.has_json_forms(TYPES);
+    db.rows_answer_only_to_their_own_key("char(8) CHARACTER SET latin1");
+    db.rows_answer_only_to_their_own_key("varchar(8) COLLATE utf8mb4_unicode_ci");
+    db.keys_stay_text_and_bad_results_fail(&format!("x'{}'", hex::encode(HOSTILE)));
+    db.refuses_to_write("SELECT NEXTVAL(counter) + ? AS n", "READ ONLY");
+    db.stops_a_slow_query("SELECT SLEEP(? * 60) AS n", "max_statement_time");
+
+    let point = "SELECT POINT(1, ?) AS place";
+    assert!(db.refusal("integer", point, "").contains("`place` has the unsupported type GEOMETRY"));
+    server.execute(
+        "CREATE TABLE thing (n int, code varchar(8), big bigint unsigned, amount decimal(30,2), id binary(16));
+         INSERT INTO thing VALUES
+           (1, '7', 18446744073709551615, 9007199254740993, x'67E5504410B1426F9247BB680E5FE0C8'),
+           (2, '7abc', 18446744073709551614, 9007199254740992, NULL), (3, 'abc', NULL, NULL, NULL),
+           (4, '007', NULL, NULL, NULL), (5, '7 ', NULL, NULL, NULL)",
+    );
+    let filter = |column| format!("keys_query = 'SELECT {column} FROM thing'\nbloom_filter = true");
+    let by = |condition| format!("SELECT n FROM thing WHERE {condition}");
+    let gateway = db.serve(&[
+        cache("point", "integer", point, ""),
+        cache("code", "integer", &by("`code` = ?"), ""),
+        cache("big", "integer", &by("thing.big = ?"), &filter("big")),
+        cache("amount", "integer", &by("amount = ?"), &filter("amount")),
+        cache("id", "uuid", &by("id = UNHEX(REPLACE(?, '-', ''))"), &filter("id")),
+        cache("login", "lowercase", "SELECT n FROM login WHERE name = ?", ""),
+    ]);
+    fails(&gateway, "point", "1", "unsupported type");
+    for path in [
+        "/code/7",
+        "/big/18446744073709551615",
+        "/amount/9007199254740993",
+        "/id/67E55044-10B1-426F-9247-BB680E5FE0C8",
+    ] {
+        assert_eq!(gateway.get(path).json(), json!({"n": 1}), "{path}");
+    }
+    assert_eq!(gateway.get("/code/0").problem(), "404 absent");
+    assert_eq!(gateway.get("/login/CY").json(), json!({"n": 40}));
+    assert_eq!(gateway.get("/login/%C3%A4nn").problem(), "404 absent");
+}

@@ -1,0 +1,185 @@
+//! Sources, keys and values. Each database starts once and goes through every case.
+
+mod mariadb;
+mod origin;
+mod postgres;
+mod sqlite;
+mod stampede;
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+use testbed::wait_until;
+
+use crate::harness::{ConfigFile, Gateway};
+
+const HOSTILE: &str = r#"'; DROP TABLE person; -- \' " $1 ? %s /* 東京"#;
+
+/// A column type, a value in SQL, and its JSON.
+type TypeCase = (&'static str, &'static str, &'static str);
+
+/// A database under test.
+struct Db<'a> {
+    url: String,
+    execute: &'a dyn Fn(&str),
+}
+
+impl Db<'_> {
+    fn config(&self, caches: &[String]) -> String {
+        format!("[database]\nurl = '{}'\n{}", self.url, caches.concat())
+    }
+
+    fn serve(&self, caches: &[String]) -> Gateway {
+        let gateway = Gateway::start(&self.config(caches));
+        gateway.wait_until_ready();
+        gateway
+    }
+
+    /// What `floodwall check` says against a cache named `bad`.
+    #[track_caller]
+    fn refusal(&self, key: &str, query: &str, settings: &str) -> String {
+        let config = ConfigFile::new(self.config(&[cache("bad", key, query, settings)]));
+        let message = config.run("check", &[]).unwrap_err();
+        assert!(message.contains("bad"), "{message}");
+        message
+    }
+
+    /// Stores every case in one table, above a row of NULLs.
+    fn has_json_forms(&self, types: &[TypeCase]) {
+        let list = |item: &dyn Fn(usize, &TypeCase) -> String| {
+            types.iter().enumerate().map(|(i, case)| item(i, case)).collect::<Vec<_>>().join(",")
+        };
+        (self.execute)(&format!(
+            "CREATE TABLE every_type (id int, {}); INSERT INTO every_type VALUES (1, {}), (2, {})",
+            list(&|i, (column_type, ..)| format!("c{i} {column_type}")),
+            list(&|_, (_, value, _)| value.to_string()),
+            list(&|_, _| "NULL".into()),
+        ));
+        let query = "SELECT * FROM every_type WHERE id = $1;";
+        let gateway = self.serve(&[cache("row", "integer", query, "")]);
+        let row: BTreeMap<String, Box<serde_json::value::RawValue>> =
+            serde_json::from_slice(&gateway.get("/row/1").body).unwrap();
+        let wrong = types.iter().enumerate().filter_map(|(i, case)| {
+            let found = row[&format!("c{i}")].get();
+            (found != case.2).then_some((case, found))
+        });
+        assert_eq!(wrong.collect::<Vec<_>>(), []);
+        let nulls = format!(r#"{{"id":2,{}}}"#, list(&|i, _| format!(r#""c{i}":null"#)));
+        assert_eq!(gateway.get("/row/2").text(), nulls);
+        assert_eq!(gateway.get("/row/9000000000").problem(), "404 absent");
+    }
+
+    /// `column_type` is one that ignores case, accents or trailing spaces.
+    fn rows_answer_only_to_their_own_key(&self, column_type: &str) {
+        (self.execute)(&format!(
+            "DROP TABLE IF EXISTS login; CREATE TABLE login (name {column_type}, n int);
+             INSERT INTO login VALUES ('ann', 1), ('BOB', 2), ('bob', 3), ('Cy', 4), (NULL, 5)"
+        ));
+        let one = "SELECT n FROM login WHERE name = $1";
+        let filter = "keys_query = 'SELECT name FROM login'\nbloom_filter = true";
+        let gateway = self.serve(&[
+            cache("one", "text", one, ""),
+            cache("filtered", "text", one, filter),
+            cache("page", "text", &format!("{one} ORDER BY n LIMIT 1"), "rows = 'many'"),
+            cache("listed", "text", one, &format!("rows = 'many'\n{filter}")),
+            cache("total", "text", "SELECT count(*) AS n FROM login l WHERE ($1 = l.name)", ""),
+            cache("folded", "lowercase", "SELECT n FROM login WHERE lower(name) = $1", filter),
+        ]);
+        for (key, n) in [("ann", 1), ("BOB", 2), ("bob", 3), ("Cy", 4)] {
+            let get = |cache| gateway.get(&format!("/{cache}/{key}")).json();
+            assert_eq!([get("one"), get("filtered")], [json!({"n": n}), json!({"n": n})]);
+            assert_eq!([get("page"), get("listed")], [json!([{"n": n}]), json!([{"n": n}])]);
+            assert_eq!(get("total"), json!({"n": 1}));
+        }
+        for key in ["ANN", "ann%20", "%C3%A4nn", "cy"] {
+            let get = |cache| gateway.get(&format!("/{cache}/{key}"));
+            for cache in ["one", "filtered", "listed"] {
+                assert_eq!(get(cache).problem(), "404 absent", "{column_type} {cache} {key}");
+            }
+            assert_eq!([get("page").json(), get("total").json()], [json!([]), json!({"n": 0})]);
+        }
+        assert_eq!(gateway.get("/folded/CY").json(), json!({"n": 4}));
+        assert_eq!(gateway.get("/folded/cy%20").problem(), "404 absent");
+        (self.execute)("UPDATE login SET n = 40 WHERE n = 4");
+        assert_eq!(gateway.get("/folded/cY").json(), json!({"n": 4}));
+        assert_eq!(gateway.admin("DELETE", "/cache/folded/Cy").status, 204);
+        assert_eq!(gateway.get("/folded/CY").json(), json!({"n": 40}));
+    }
+
+    /// `hostile` is [`HOSTILE`] as a literal.
+    fn keys_stay_text_and_bad_results_fail(&self, hostile: &str) {
+        (self.execute)(&format!(
+            "CREATE TABLE person (id int, name varchar(100));
+             INSERT INTO person VALUES (1, {hostile}), (2, 'twin'), (3, 'twin')"
+        ));
+        let by_name = "SELECT id -- or $2?\nFROM person /* ; */ WHERE name = $1 AND name <> '?;$3'";
+        let page = "SELECT id FROM person WHERE id >= $1 ORDER BY id LIMIT 9 OFFSET $2";
+        let parts = "[{name = 'from', type = 'integer'}, {name = 'skip', type = 'integer'}]";
+        let search = "SELECT id FROM person WHERE name LIKE $1 /* not a row key */ ORDER BY id";
+        let twice = "SELECT id, name AS id FROM person WHERE id = $1";
+        let gateway = self.serve(&[
+            cache("person", "text", by_name, ""),
+            cache("page", parts, page, "rows = 'many'\nmax_result_bytes = 19"),
+            cache("search", "text", search, "rows = 'many'"),
+            cache("echo", "text", "SELECT $1 AS said", ""),
+            cache("twice", "integer", twice, ""),
+        ]);
+        assert_eq!(gateway.get(&format!("/person/{}", escaped(HOSTILE))).json(), json!({"id": 1}));
+        assert_eq!(gateway.get(&format!("/echo/{}", escaped(HOSTILE))).json()["said"], HOSTILE);
+        let always_true = format!("/person/{}", escaped("' OR '1'='1"));
+        assert_eq!(gateway.get(&always_true).problem(), "404 absent");
+        assert_eq!(gateway.get("/search/tw%25").json(), json!([{"id": 2}, {"id": 3}]));
+        assert_eq!(gateway.get("/page/001/1").text(), r#"[{"id":2},{"id":3}]"#);
+        fails(&gateway, "page", "1/0", "larger than 19 bytes");
+        fails(&gateway, "person", "twin", "more than one row");
+        fails(&gateway, "twice", "1", "two columns are named `id`");
+
+        assert!(self.refusal("integer", twice, "").contains("two columns"));
+        assert!(
+            self.refusal("integer", "SELECT no FROM person WHERE id = $1", "").contains("query")
+        );
+        let keys = "keys_query = 'SELECT id, name FROM person'";
+        assert!(self.refusal("text", by_name, keys).contains("keys_query: it returns 2"));
+    }
+
+    fn refuses_to_write(&self, query: &str, cause: &str) {
+        fails(&self.serve(&[cache("write", "integer", query, "")]), "write", "1", cause);
+    }
+
+    /// `endless` returns at once only for the key 0.
+    fn stops_a_slow_query(&self, endless: &str, cause: &str) {
+        let settings = "statement_timeout = '1s'\nmax_concurrent_loads = 1\n".into();
+        let gateway = self.serve(&[settings, cache("slow", "integer", endless, "")]);
+        fails(&gateway, "slow", "1", cause);
+        wait_until("the one connection serves again", || gateway.get("/slow/0").status == 200);
+    }
+}
+
+fn cache(name: &str, key: &str, query: &str, settings: &str) -> String {
+    let key = if key.starts_with('[') { key.into() } else { format!("'{key}'") };
+    format!("[cache.{name}]\nkey = {key}\nquery = {}\n{settings}\n", json!(query))
+}
+
+fn escaped(key: &str) -> String {
+    percent_encoding::utf8_percent_encode(key, percent_encoding::NON_ALPHANUMERIC).to_string()
+}
+
+/// The client gets a 502 that gives nothing away, and the log names the cache and the cause.
+#[track_caller]
+fn fails(gateway: &Gateway, cache: &str, key: &str, cause: &str) {
+    let reply = gateway.get(&format!("/{cache}/{key}"));
+    assert_eq!(reply.status, 502, "{}", reply.text());
+    assert!(!reply.text().contains(cause) && !reply.text().contains("SELECT"), "{}", reply.text());
+    let (log, name) = (gateway.log(), format!("cache `{cache}`"));
+    assert!(log.lines().any(|line| line.contains(&name) && line.contains(cause)), "{cause}");
+}
+
+#[test]
+fn a_database_that_is_down_fails_loads_and_keeps_its_password() {
+    for scheme in ["postgres", "mysql"] {
+        let url = format!("{scheme}://app:${{SECRET}}@127.0.0.1:{}/shop", testbed::free_port());
+        let (db, query) = (Db { url, execute: &|_| () }, "SELECT 1 FROM shop WHERE id = $1");
+        fails(&db.serve(&[cache("shop", "integer", query, "")]), "shop", "1", "refused");
+        assert!(db.refusal("integer", query, "").contains("cannot connect to the database"));
+    }
+}
