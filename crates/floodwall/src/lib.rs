@@ -49,6 +49,13 @@ pub use key::{Key, KeyWriter};
 pub use stats::{CacheStats, FilterStats, HotKey, Latency, RedisHealth, Stats};
 pub use wall::{Changes, Floodwall, FloodwallBuilder, ShutdownReport, WhenDown, Written};
 
+/// Puts a rare step's future on the heap, so that the common path's future stays small. The
+/// closure keeps it out of the caller's stack frame too.
+#[inline(never)]
+fn boxed<F: Future>(step: impl FnOnce() -> F) -> std::pin::Pin<Box<F>> {
+    Box::pin(step())
+}
+
 /// A window that never closes. With
 /// [`stale_while_revalidate`](CacheBuilder::stale_while_revalidate), this is logical expiry.
 pub const FOREVER: std::time::Duration = std::time::Duration::MAX;

@@ -38,8 +38,10 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         keys: &[(usize, K)],
         found: &mut [Found<V>],
     ) -> Result<(), Error> {
-        let addresses =
-            keys.iter().map(|(_, key)| self.address(key)).collect::<Result<Vec<_>, _>>()?;
+        let mut addresses = Vec::with_capacity(keys.len());
+        for (_, key) in keys {
+            addresses.push(self.address(key)?);
+        }
         let (mut asks, mut waits) = (Vec::with_capacity(keys.len()), Vec::new());
         for (&(place, ref key), address) in keys.iter().zip(&addresses) {
             match self.start(key, address, true)? {
@@ -55,13 +57,19 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
             .for_each(|asked| asked.send());
 
         let mut misses = Vec::new();
-        for (place, key, address, asked) in asks {
-            match self.look_up(key, address, asked).await {
+        for &mut (place, key, address, ref mut asked) in &mut asks {
+            let outcome =
+                match asked.as_ref().and_then(|asked| self.look_up_now(key, address, asked)) {
+                    Some(outcome) => outcome,
+                    None => self.look_up(key, address, asked.take()).await,
+                };
+            match outcome {
                 Ok(value) => found[place] = value,
                 Err(miss) => misses.push((place, key, address, miss)),
             }
         }
 
+        drop(asks);
         let ruled_out =
             join_all(misses.iter().map(|(_, _, address, _)| self.filter_rules_out(address))).await;
         let mut members = Vec::new();

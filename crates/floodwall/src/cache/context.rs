@@ -45,6 +45,8 @@ pub(crate) struct Context {
     pub clear_tag: Name,
     entry_prefix: Name,
     pub policy: Policy,
+    /// Whether `wait_timeout` is so long that one batch of reads cannot use it up.
+    pub outwaits_redis: bool,
     pub lane: Option<Arc<Lane>>,
     pub counters: Counters,
     /// For a value that is handed to a caller and not kept.
@@ -58,6 +60,10 @@ impl Context {
         let clear_tag = wall.coherence.namespace.cache(&name);
         Self {
             clock: wall.clock,
+            outwaits_redis: wall
+                .redis
+                .as_ref()
+                .is_some_and(|redis| policy.wait_timeout >= 3 * redis.timeout()),
             wall,
             name,
             entry_prefix: clear_tag.iter().copied().chain(*b":").collect(),
@@ -89,10 +95,13 @@ impl Context {
     ) -> Result<Address, Error> {
         let mut address = Address {
             name: self.entry_name(key)?,
-            tags: [self.clear_tag.clone()].into(),
+            tags: [Name::from_slice(&self.clear_tag)].into(),
             integer: key.as_integer(),
         };
         let mut tags = tags();
+        if tags.is_empty() {
+            return Ok(address);
+        }
         // A token that appeared twice would cancel itself out of the stamp.
         tags.sort_unstable();
         tags.dedup();
@@ -106,7 +115,7 @@ impl Context {
         for tag in &tags {
             address.tags.push(namespace.tag(tag)?);
         }
-        address.tags.extend((!tags.is_empty()).then(|| namespace.all_tags()));
+        address.tags.push(namespace.all_tags());
         Ok(address)
     }
 

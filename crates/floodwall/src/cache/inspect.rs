@@ -57,7 +57,8 @@ impl<K, V: 'static> Core<K, V> {
         let now = self.cache.now();
         let mut lease = None;
         let (state, times, copy) = if self.cache.wall.redis.is_some() {
-            let sighting = self.sight(address, self.cache.ask(address, Purpose::Confirm)).await;
+            let mut asked = self.cache.ask(address, Purpose::Confirm);
+            let sighting = self.sight(address, &mut asked).await;
             let sighting = sighting.ok_or_else(|| self.cache.redis_down())?;
             lease = sighting.header.and_then(|header| header.leased_until(now));
             self.describe(address, &sighting)

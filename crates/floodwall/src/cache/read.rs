@@ -2,7 +2,7 @@
 
 use super::{Address, Asked, Core, Interest, Purpose, Sighting};
 use crate::{
-    Key,
+    Key, boxed,
     cached::{Cached, Source},
     clock::{Clock, Micros, duration},
     coherence::Mark,
@@ -15,6 +15,7 @@ use crate::{
     stats::Count,
     trust::{Basis, REVOKED, Voucher},
 };
+use futures_util::FutureExt;
 use std::{pin::pin, sync::Arc};
 use tokio::time::timeout;
 
@@ -67,39 +68,60 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         want: Option<Want>,
     ) -> Result<Found<V>, Error> {
         let address = self.address(&key)?;
-        let asked = match self.start(&key, &address, want == Some(Want::Value))? {
-            Start::Found(found) => return Ok(found),
-            Start::Joined(waiter) => {
-                return self.in_time(Box::pin(self.settle(&address, waiter))).await;
+        let mut start = self.start(&key, &address, want == Some(Want::Value))?;
+        let began = self.cache.clock.coarse();
+        let mut miss = None;
+        match &mut start {
+            Start::Found(found) => return Ok(found.take()),
+            // A Redis hit ends here. It needs no timer of its own, since its batch has one.
+            Start::Asked(Some(asked)) if self.cache.outwaits_redis && asked.is_prompt() => {
+                asked.arrive().await;
+                match self.look_up_now(&key, &address, asked) {
+                    Some(Ok(found)) => return Ok(found),
+                    outcome => miss = outcome.and_then(Result::err),
+                }
             }
-            Start::Asked(asked) => asked,
-        };
-        self.in_time(async {
-            match self.look_up(&key, &address, asked).await {
-                Ok(found) => Ok(found),
-                // Boxed, so that a Redis hit does not carry the larger future around.
-                Err(miss) => Box::pin(self.resolve(key, &address, miss, want)).await,
-            }
-        })
-        .await
+            _ => {}
+        }
+        // Boxed, so that a Redis hit does not carry the larger future around.
+        boxed(|| self.in_time_from(began, self.resolve(key, &address, start, miss, want))).await
     }
 
-    pub(super) async fn in_time<T>(
+    pub(super) fn in_time<T>(
         &self,
         call: impl Future<Output = Result<T, Error>>,
-    ) -> Result<T, Error> {
-        timeout(duration(self.cache.policy.wait_timeout), call)
-            .await
-            .unwrap_or_else(|_| Err(self.cache.late()))
+    ) -> impl Future<Output = Result<T, Error>> {
+        self.in_time_from(self.cache.clock.coarse(), call)
     }
 
+    fn in_time_from<T>(
+        &self,
+        began: Micros,
+        call: impl Future<Output = Result<T, Error>>,
+    ) -> impl Future<Output = Result<T, Error>> {
+        let left = self.cache.policy.wait_timeout - (self.cache.clock.coarse() - began);
+        timeout(duration(left), call).map(|ended| ended.unwrap_or_else(|_| Err(self.cache.late())))
+    }
+
+    /// The rest of a read that has begun, and may already know that it missed.
     async fn resolve(
         self: &Arc<Self>,
         key: K,
         address: &Address,
-        miss: Miss,
+        start: Start<V>,
+        miss: Option<Miss>,
         want: Option<Want>,
     ) -> Result<Found<V>, Error> {
+        let miss = match (start, miss) {
+            (Start::Found(found), _) => return Ok(found),
+            (Start::Joined(waiter), _) => return self.settle(address, waiter).await,
+            (Start::Asked(_), Some(miss)) => miss,
+            (Start::Asked(asked), None) => match boxed(|| self.look_up(&key, address, asked)).await
+            {
+                Ok(found) => return Ok(found),
+                Err(miss) => miss,
+            },
+        };
         if self.filter_rules_out(address).await {
             return Ok(None);
         }
@@ -176,7 +198,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
     /// Fetches the key's page if need be. That waits for a miss, which a real key seldom is.
     pub(super) async fn filter_rules_out(&self, address: &Address) -> bool {
         let Some((filter, hash)) = self.filter_for(address) else { return false };
-        let ruled_out = filter.rules_out(&self.cache, hash).await;
+        let ruled_out = boxed(|| filter.rules_out(&self.cache, hash)).await;
         if ruled_out {
             self.cache.counters.read(Count::Filtered, address.local_key());
         }
@@ -187,22 +209,40 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         self: &Arc<Self>,
         key: &K,
         address: &Address,
-        asked: Option<Asked>,
+        mut asked: Option<Asked>,
+    ) -> Result<Found<V>, Miss> {
+        self.serve(key, address, &self.sight(address, &mut asked).await.ok_or_else(Miss::default)?)
+    }
+
+    /// As [`look_up`](Self::look_up), if that would not have to wait.
+    pub(super) fn look_up_now(
+        self: &Arc<Self>,
+        key: &K,
+        address: &Address,
+        asked: &Asked,
+    ) -> Option<Result<Found<V>, Miss>> {
+        Some(self.serve(key, address, &self.sighted(address, asked)?))
+    }
+
+    fn serve(
+        self: &Arc<Self>,
+        key: &K,
+        address: &Address,
+        sighting: &Sighting,
     ) -> Result<Found<V>, Miss> {
         const WORTH_SHARING: usize = 2048;
-        let sighting = self.sight(address, asked).await.ok_or_else(Miss::default)?;
         let (reply, now) = (&sighting.reply, sighting.now);
         let leased = sighting.header.is_some_and(|header| header.leased_until(now).is_some());
         // Another caller of the same batch may have decoded it by now.
         let decoded_already = |loaded_at| {
-            reply.bytes().filter(|bytes| bytes.len() >= WORTH_SHARING)?;
+            reply.bytes.filter(|bytes| bytes.len() >= WORTH_SHARING)?;
             let copy = Lent::into_inner(self.local.get(address.local_key())?)?;
             (copy.loaded_at >= loaded_at && now < copy.basis.until()).then_some(copy)
         };
         if let Verdict::Ours(times, standing @ (Standing::Fresh | Standing::Due | Standing::Stale)) =
             sighting.verdict
             && let Some(copy) =
-                decoded_already(times.loaded_at).or_else(|| self.decode(address, &sighting, times))
+                decoded_already(times.loaded_at).or_else(|| self.decode(address, sighting, times))
         {
             self.cache.counters.read(Count::RedisHit, address.local_key());
             self.note(key, address, &copy, Interest::Read);
@@ -214,13 +254,9 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
                 now,
             ));
         }
-        let missing = sighting.from_primary && reply.bytes().is_none();
-        Err(Miss {
-            leased,
-            missing: missing.then(|| {
-                (sighting.mark, reply.offset(), matches!(reply.voucher(), Voucher::Tracked(_)))
-            }),
-        })
+        let tracked = matches!(reply.voucher, Voucher::Tracked(_));
+        let missing = sighting.from_primary && reply.bytes.is_none();
+        Err(Miss { leased, missing: missing.then_some((sighting.mark, reply.offset, tracked)) })
     }
 
     fn refresh_in_background(self: &Arc<Self>, key: &K, address: &Address) {
@@ -271,7 +307,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
             window if window == 0 || inside_loader() => answer.await,
             _ => match timeout(duration(policy.soft_timeout), &mut answer).await {
                 Ok(outcome) => outcome,
-                Err(_) => match self.last_resort(address).await {
+                Err(_) => match boxed(|| self.last_resort(address)).await {
                     Some(stale) => {
                         waiter.leave_running();
                         Ok(stale)
@@ -282,7 +318,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         };
         let answer = match outcome {
             Err(error) if policy.stale_if_error > 0 && error.kind() != crate::ErrorKind::Busy => {
-                self.last_resort(address).await.ok_or(error)?
+                boxed(|| self.last_resort(address)).await.ok_or(error)?
             }
             outcome => outcome?,
         };
@@ -291,7 +327,8 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
 
     /// Looks afresh, because the value that the caller first saw may have been invalidated since.
     async fn last_resort(&self, address: &Address) -> Option<Answer<V>> {
-        let sighting = self.sight(address, self.cache.ask(address, Purpose::Confirm)).await;
+        let mut asked = self.cache.ask(address, Purpose::Confirm);
+        let sighting = self.sight(address, &mut asked).await;
         let now = self.cache.now();
         let from_redis = sighting.as_ref().and_then(|sighting| match sighting.verdict {
             Verdict::Ours(times, _) => self.decode(address, sighting, times),

@@ -35,11 +35,22 @@ impl Asked {
         self.entry.send();
         self.tags.send();
     }
+
+    /// Whether [`arrive`](Self::arrive) ends within `3 * redis_timeout`.
+    pub fn is_prompt(&self) -> bool {
+        self.entry.is_prompt()
+    }
+
+    /// Waits for the entry's batch, which as a rule has its tags too.
+    pub fn arrive(&mut self) -> impl Future<Output = ()> {
+        self.tags.send();
+        self.entry.arrive()
+    }
 }
 
 /// What Redis held for a key.
-pub(crate) struct Sighting {
-    pub reply: Reply,
+pub(crate) struct Sighting<'a> {
+    pub reply: Reply<'a>,
     pub header: Option<Header>,
     pub verdict: Verdict,
     pub now: Micros,
@@ -48,7 +59,7 @@ pub(crate) struct Sighting {
     tokens: Tokens,
 }
 
-impl Sighting {
+impl Sighting<'_> {
     pub fn witness(&self) -> Option<Witness> {
         Some(Witness { id: self.header?.id, stamp: self.tokens.stamp? })
     }
@@ -63,34 +74,29 @@ impl Context {
         if redis.owes(&address.name, &address.tags) {
             return None;
         }
-        let now = self.now();
         let replica =
-            if purpose == Purpose::Serve { redis.read_replica(&address.name, now) } else { None };
+            if purpose == Purpose::Serve { redis.read_replica(&address.name) } else { None };
         Some(Asked {
             mark,
             from_primary: replica.is_none(),
             entry: replica.unwrap_or_else(|| redis.read(&address.name)),
-            tags: AskedTags::new(redis, &address.tags, self.reuse(purpose == Purpose::Serve), now),
+            tags: AskedTags::new(redis, &address.tags, self.reuse(purpose == Purpose::Serve)),
         })
     }
 }
 
 impl<K, V: 'static> Core<K, V> {
-    /// `None` if Redis could not say.
-    pub async fn sight(&self, address: &Address, asked: Option<Asked>) -> Option<Sighting> {
-        let (redis, mut asked) = (self.cache.wall.redis.as_ref()?, asked?);
-        asked.tags.send();
-        let reply = asked.entry.reply(redis, &address.name).await.ok()?;
-        let mut tokens = asked.tags.tokens(redis, &address.tags).await.ok()?;
-        let header = reply.bytes().and_then(|bytes| Header::decode(bytes, reply.offset()));
-        // The entry may be newer than our copy of a tag.
-        if tokens.reused
-            && header.is_some_and(|header| {
-                header.state != State::Empty && Some(header.stamp) != tokens.stamp
-            })
+    /// `None` if the reads are not complete, or if the entry may be newer than our copy of a tag.
+    #[inline]
+    pub fn sighted<'a>(&self, address: &Address, asked: &'a Asked) -> Option<Sighting<'a>> {
+        let reply = asked.entry.reply()?;
+        let tokens = asked.tags.tokens(self.cache.wall.redis.as_ref()?, &address.tags)?;
+        let header = reply.bytes.and_then(|bytes| Header::decode(bytes, reply.offset));
+        if header.is_some_and(|header| {
+            header.state != State::Empty && Some(header.stamp) != tokens.stamp
+        }) && asked.tags.reused()
         {
-            let again = AskedTags::new(redis, &address.tags, Reuse::Recheck, self.cache.now());
-            tokens = Box::pin(again.tokens(redis, &address.tags)).await.ok()?;
+            return None;
         }
         let now = self.cache.now();
         let verdict = header
@@ -104,8 +110,27 @@ impl<K, V: 'static> Core<K, V> {
             from_primary: asked.from_primary,
             tokens,
         };
-        self.drop_superseded(address, &sighting);
+        if self.local.is_on() {
+            self.drop_superseded(address, &sighting);
+        }
         Some(sighting)
+    }
+
+    /// Completes the reads. `None` if Redis could not say.
+    pub async fn sight<'a>(
+        &self,
+        address: &Address,
+        asked: &'a mut Option<Asked>,
+    ) -> Option<Sighting<'a>> {
+        let (redis, asked) = (self.cache.wall.redis.as_ref()?, asked.as_mut()?);
+        asked.tags.send();
+        asked.entry.complete(redis, &address.name).await.ok()?;
+        asked.tags.complete(redis, &address.tags).await.ok()?;
+        if asked.tags.reused() && self.sighted(address, asked).is_none() {
+            asked.tags = AskedTags::new(redis, &address.tags, Reuse::Recheck);
+            asked.tags.complete(redis, &address.tags).await.ok()?;
+        }
+        self.sighted(address, asked)
     }
 
     /// A copy that has lost its trust must not outlive word from Redis: it may have been
@@ -134,7 +159,7 @@ impl<K, V: 'static> Core<K, V> {
         let Some(tags) = sighting.tokens.copies.clone() else {
             return copy_on(self.cache.no_basis.clone());
         };
-        let copy = copy_on(self.cache.basis(sighting.reply.voucher().clone(), tags, witness));
+        let copy = copy_on(self.cache.basis(sighting.reply.voucher.clone(), tags, witness));
         self.local.insert(&copy, || self.cache.wall.coherence.undisturbed(sighting.mark));
         copy
     }
@@ -146,7 +171,7 @@ impl<K, V: 'static> Core<K, V> {
         sighting: &Sighting,
         times: Times,
     ) -> Option<Arc<LocalCopy<V>>> {
-        let payload = sighting.reply.bytes()?.get(HEADER_LEN..)?;
+        let payload = sighting.reply.bytes?.get(HEADER_LEN..)?;
         let value = match (sighting.header?.state == State::Value)
             .then(|| self.codec.decode(payload))
             .transpose()

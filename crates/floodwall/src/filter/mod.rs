@@ -205,12 +205,13 @@ impl Filter {
     ) -> Result<View, Unavailable> {
         let (name, clear_tag) = (&self.names[index], std::slice::from_ref(&cache.clear_tag));
         let mark = redis.coherence.mark(name);
-        let read = redis.read(name);
-        let mut tags = AskedTags::new(redis, clear_tag, cache.reuse(true), cache.now());
+        let mut read = redis.read(name);
+        let mut tags = AskedTags::new(redis, clear_tag, cache.reuse(true));
         tags.send();
-        let reply = read.reply(redis, name).await?;
-        let tokens = tags.tokens(redis, clear_tag).await?;
-        let page = reply.bytes().and_then(|bytes| Page::decode(bytes, reply.offset()));
+        let reply = read.complete(redis, name).await?;
+        tags.complete(redis, clear_tag).await?;
+        let tokens = tags.tokens(redis, clear_tag).ok_or(Unavailable)?;
+        let page = reply.bytes.and_then(|bytes| Page::decode(bytes, reply.offset));
         let view =
             match page.filter(|page| !page.bits.is_empty() && Some(page.stamp) == tokens.stamp) {
                 Some(page) if page.schema_version == cache.policy.schema.version => {
@@ -221,7 +222,7 @@ impl Filter {
             };
         let mut slot = self.slots[index].lock();
         if let Some(tags) = tokens.copies.filter(|_| redis.coherence.undisturbed(mark)) {
-            slot.copy = Some((view.clone(), Basis::new(reply.voucher().clone(), tags)));
+            slot.copy = Some((view.clone(), Basis::new(reply.voucher.clone(), tags)));
         }
         Ok(view)
     }

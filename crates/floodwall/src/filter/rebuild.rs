@@ -184,7 +184,7 @@ impl Filter {
             cache.reuse(false),
         )
         .await?;
-        let offset = redis.read(&cache.clear_tag).reply(redis, &cache.clear_tag).await?.offset();
+        let offset = redis.read(&cache.clear_tag).complete(redis, &cache.clear_tag).await?.offset;
         let (build, blank, lifetime) =
             (new_token(), Page::default().encode(0), self.settings.lifetime());
         let begun = try_join_all(

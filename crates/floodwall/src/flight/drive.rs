@@ -10,6 +10,7 @@ use crate::{
     error::{Error, ErrorKind},
 };
 use futures_util::future::{join_all, select_all};
+use smallvec::SmallVec;
 use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 pub(super) enum Step {
@@ -209,7 +210,19 @@ async fn look<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static>(
     group: &mut [Member<K, V>],
 ) {
     let asked: Vec<_> = group.iter_mut().map(Member::ask).collect();
-    join_all(group.iter_mut().zip(asked).map(|(member, asked)| member.look(asked))).await;
+    each(group.iter_mut().zip(asked).map(|(member, asked)| member.look(asked))).await;
+}
+
+/// Takes a step for all of a group at once. A group of one, the usual case, allocates nothing.
+pub(super) async fn each<F: Future>(
+    mut steps: impl ExactSizeIterator<Item = F>,
+) -> SmallVec<[F::Output; 1]> {
+    if steps.len() == 1
+        && let Some(only) = steps.next()
+    {
+        return [only.await].into();
+    }
+    join_all(steps).await.into()
 }
 
 /// Resolves when anything is signalled to any of the flights.

@@ -101,7 +101,8 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
                 (copy, witness, !starved)
             }
             Grounds::Alone => {
-                let until = if unshared { cache.now() + cache.wall.outage_ttl } else { ENDLESS };
+                let until =
+                    if unshared { times.loaded_at + cache.wall.outage_ttl } else { ENDLESS };
                 let copy = copy_on(cache.basis(Voucher::Until(until), outset.local_tags, None));
                 core.local.insert(&copy, not_invalidated);
                 if unshared {
@@ -160,14 +161,16 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
         entry[..HEADER_LEN].copy_from_slice(&header.encode(offset));
         if state == State::Value && self.address.tags.len() > 1 && cache.policy.keeps_for_ever() {
             // Only now, or every junk key would leave a tag behind for good.
-            let _ = Tokens::ensure(redis, &self.address.tags, ENDLESS, cache.reuse(true)).await;
+            let _ = Box::pin(Tokens::ensure(redis, &self.address.tags, ENDLESS, cache.reuse(true)))
+                .await;
         }
         let news = self.signals.news.load(SeqCst);
         // Where a tag's push may come late or never, ask. A changed tag revokes our copy of it.
         let recheck_tags = async {
             if tokens.copies.is_some() && !redis.pushes_in_order() {
-                let asked = AskedTags::new(redis, &self.address.tags, Reuse::Recheck, cache.now());
-                let _ = Box::pin(asked.tokens(redis, &self.address.tags)).await;
+                let mut asked = AskedTags::new(redis, &self.address.tags, Reuse::Recheck);
+                let _ = Box::pin(asked.complete(redis, &self.address.tags)).await;
+                asked.tokens(redis, &self.address.tags);
             }
         };
         let fill = async {
@@ -195,7 +198,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             }
             Err(Unavailable) => {
                 // Redis may be full, and then it can still delete the lease.
-                let _ = redis.release(&self.address.name, how, token).await;
+                let _ = Box::pin(redis.release(&self.address.name, how, token)).await;
                 Grounds::Alone
             }
         }

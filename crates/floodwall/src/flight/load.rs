@@ -2,7 +2,7 @@
 
 use super::{
     Want,
-    drive::{Member, Step, launch, signalled},
+    drive::{Member, Step, each, launch, signalled},
     look::Plan,
     nesting::Load,
 };
@@ -19,6 +19,7 @@ use crate::{
     trust::{TagCopies, Voucher},
 };
 use futures_util::{FutureExt, future::join_all};
+use smallvec::SmallVec;
 use std::{
     any::Any,
     convert::Infallible,
@@ -68,22 +69,22 @@ pub(super) async fn load<K: Key + Clone + Send + Sync + 'static, V: Send + Sync 
     let Some(permit) = admit(&core, group, admission).await else { return };
 
     group.retain_mut(Member::cover);
-    let claims = join_all(group.iter_mut().map(Member::claim)).await;
+    let claims = each(group.iter_mut().map(Member::claim)).await;
     let mut lost = claims.iter().map(Option::is_none);
     // Those who lost go on alone, so a batch never waits for a lease while it holds one.
     launch(group.extract_if(.., |_| lost.next() == Some(true)));
-    let claims: Vec<_> = claims.into_iter().flatten().collect();
+    let claims: SmallVec<[_; 1]> = claims.into_iter().flatten().collect();
     if group.is_empty() {
         return;
     }
 
-    let outsets: Vec<_> = group.iter_mut().map(Member::begin_load).collect();
+    let outsets: SmallVec<[_; 1]> = group.iter_mut().map(Member::begin_load).collect();
     let (loaded, load_time) = call_loader(&core, group, &claims, permit).await;
     let members = group.iter_mut().zip(claims);
     match loaded {
         Ok(values) => {
             let results = members.zip(outsets).zip(values);
-            join_all(results.map(|(((member, claim), outset), value)| {
+            each(results.map(|(((member, claim), outset), value)| {
                 member.fill(claim, outset, value, load_time)
             }))
             .await;

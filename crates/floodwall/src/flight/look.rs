@@ -57,12 +57,12 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
         self.core.cache.ask(&self.address, Purpose::Confirm)
     }
 
-    pub(super) async fn look(&mut self, asked: Option<Asked>) {
+    pub(super) async fn look(&mut self, mut asked: Option<Asked>) {
         let core = self.core.clone();
         if core.cache.wall.abort.is_cancelled() {
             return self.fail(Error::shut_down());
         }
-        let sighting = core.sight(&self.address, asked).await;
+        let sighting = core.sight(&self.address, &mut asked).await;
         let found = match &sighting {
             Some(sighting) => self.confirmed_copy(sighting),
             None => self.unconfirmed_copy(),
@@ -159,10 +159,10 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
 
     fn decide(&mut self, sighting: &Sighting, readable: bool) {
         let (reply, header) = (&sighting.reply, sighting.header);
-        self.polls = matches!(reply.voucher(), Voucher::Until(_))
+        self.polls = matches!(reply.voucher, Voucher::Until(_))
             .then(|| self.polls.map_or(0, |polls| polls + 1));
         let private = |header: Header, starved| {
-            Step::Load(Plan::Private { id: header.id, voucher: reply.voucher().clone(), starved })
+            Step::Load(Plan::Private { id: header.id, voucher: reply.voucher.clone(), starved })
         };
         self.step = match header.map(|header| (header, header.leased_until(sighting.now))) {
             Some((header, _)) if sighting.verdict == Verdict::Foreign => private(header, false),
@@ -181,12 +181,12 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             }
             _ => {
                 let shared = readable && matches!(sighting.verdict, Verdict::Ours(..));
-                let bytes = reply.bytes().unwrap_or_default();
+                let bytes = reply.bytes.unwrap_or_default();
                 Step::Load(Plan::Lease {
                     how: if shared { Takeover::Share } else { Takeover::Replace },
                     seen: bytes[..bytes.len().min(HEADER_LEN)].to_vec(),
                     header: header.filter(|header| shared && header.state != State::Empty),
-                    offset: reply.offset(),
+                    offset: reply.offset,
                     after_failure: header.is_some_and(|header| header.lease != 0),
                 })
             }

@@ -30,9 +30,13 @@ impl Hash for LocalKey<'_> {
     }
 }
 
+const SHORT: usize = 22;
+
 enum OwnedKey {
     Integer(i64),
-    Text(Box<[u8]>),
+    /// Inline, which saves a hit one cache miss.
+    Short(u8, [u8; SHORT]),
+    Long(Box<[u8]>),
 }
 
 /// What the table, the queues and two allocations cost for each copy.
@@ -41,19 +45,21 @@ const OVERHEAD: usize = 176;
 const TAG_OVERHEAD: usize = 256;
 const REFRESH_RETRY: Micros = 100 * MILLISECOND;
 
+/// In this order, so that what a hit reads lies together.
+#[repr(C)]
 pub(crate) struct LocalCopy<V> {
     key: OwnedKey,
     /// `None` is a remembered absence.
     pub value: Option<Arc<V>>,
     pub basis: Arc<Basis>,
-    pub loaded_at: Micros,
     due_at: AtomicI64,
-    fresh_until: Micros,
-    encoded_len: u32,
     /// Reads since the eviction queues last looked, up to 3.
     pub(super) uses: AtomicU8,
     pub(super) queue: AtomicU8,
     last_refresh_tick: AtomicU16,
+    encoded_len: u32,
+    pub loaded_at: Micros,
+    fresh_until: Micros,
 }
 
 impl<V> LocalCopy<V> {
@@ -67,7 +73,12 @@ impl<V> LocalCopy<V> {
         Arc::new(Self {
             key: match key {
                 LocalKey::Integer(integer) => OwnedKey::Integer(integer),
-                LocalKey::Text(text) => OwnedKey::Text(text.into()),
+                LocalKey::Text(text) if text.len() <= SHORT => {
+                    let mut short = [0; SHORT];
+                    short[..text.len()].copy_from_slice(text);
+                    OwnedKey::Short(text.len() as u8, short)
+                }
+                LocalKey::Text(text) => OwnedKey::Long(text.into()),
             },
             value,
             basis,
@@ -90,7 +101,8 @@ impl<V> LocalCopy<V> {
     pub fn key(&self) -> LocalKey<'_> {
         match &self.key {
             OwnedKey::Integer(integer) => LocalKey::Integer(*integer),
-            OwnedKey::Text(text) => LocalKey::Text(text),
+            OwnedKey::Short(len, text) => LocalKey::Text(&text[..usize::from(*len).min(SHORT)]),
+            OwnedKey::Long(text) => LocalKey::Text(text),
         }
     }
 
@@ -134,8 +146,8 @@ impl<V> LocalCopy<V> {
 
     pub(super) fn weight(&self) -> usize {
         let key = match &self.key {
-            OwnedKey::Integer(_) => 0,
-            OwnedKey::Text(text) => text.len() + 16,
+            OwnedKey::Integer(_) | OwnedKey::Short(..) => 0,
+            OwnedKey::Long(text) => text.len() + 16,
         };
         let tags = self.basis.tags.len().saturating_sub(1) * TAG_OVERHEAD;
         let value = self.value.as_ref().map_or(0, |_| size_of::<V>() + self.encoded_len as usize);

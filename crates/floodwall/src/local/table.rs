@@ -106,8 +106,9 @@ impl<V> Table<V> {
         if self.len.fetch_add(1, Ordering::Relaxed) >= self.buckets().len() * FILL {
             self.grow(hash_of);
         }
-        let (bucket, slot) = reserve(self.buckets(), hash);
-        self.buckets()[bucket].slots[slot].store(Some(copy));
+        let buckets = self.buckets();
+        let (bucket, slot) = reserve(buckets.len(), |at| &buckets[at].marks, hash);
+        buckets[bucket].slots[slot].store(Some(copy));
         None
     }
 
@@ -116,7 +117,7 @@ impl<V> Table<V> {
         let (_, distance, slot) = self.find(hash, key)?;
         let mut path = probe(self.buckets(), hash);
         for passed in path.by_ref().take(distance) {
-            count_spill(passed, SPILL.wrapping_neg());
+            count_spill(&passed.marks, SPILL.wrapping_neg());
         }
         let bucket = path.next()?;
         bucket.marks.fetch_and(!(0xff << (8 * slot)), Ordering::Release);
@@ -127,18 +128,24 @@ impl<V> Table<V> {
     fn grow(&self, hash_of: impl Fn(LocalKey) -> u64) {
         let old = self.buckets();
         let size = if old.is_empty() { 0 } else { self.current.load(Ordering::Relaxed) + 1 };
-        let mut new: Box<[_]> =
-            (0..1 << size).map(|_| Bucket { marks: 0.into(), slots: Default::default() }).collect();
+        // A store to a slot visits every thread's loans, so slots are made with their copies.
+        let marks: Vec<AtomicU64> = (0..1 << size).map(|_| 0.into()).collect();
+        let mut copies: Vec<[Option<_>; SLOTS]> =
+            marks.iter().map(|_| Default::default()).collect();
         let occupied = || {
             old.iter()
                 .flat_map(|bucket| &bucket.slots)
                 .filter_map(|slot| Some((slot, slot.load_full()?)))
         };
         for (_, copy) in occupied() {
-            let (bucket, slot) = reserve(&new, hash_of(copy.key()));
-            new[bucket].slots[slot].store(Some(copy));
+            let (bucket, slot) = reserve(marks.len(), |at| &marks[at], hash_of(copy.key()));
+            copies[bucket][slot] = Some(copy);
         }
-        self.sizes[size].get_or_init(|| std::mem::take(&mut new));
+        let bucket = |(marks, copies): (_, [_; SLOTS])| Bucket {
+            marks,
+            slots: copies.map(ArcSwapOption::new),
+        };
+        self.sizes[size].get_or_init(|| marks.into_iter().zip(copies).map(bucket).collect());
         self.current.store(size, Ordering::Release);
         occupied().for_each(|(slot, _)| slot.store(None));
     }
@@ -146,32 +153,37 @@ impl<V> Table<V> {
 
 #[inline]
 fn probe<V>(buckets: &[Bucket<V>], hash: u64) -> impl Iterator<Item = &Bucket<V>> {
-    (0..buckets.len()).map(move |distance| &buckets[position(buckets, hash, distance)])
+    (0..buckets.len()).map(move |distance| &buckets[position(buckets.len(), hash, distance)])
 }
 
 /// Triangular steps visit every bucket once, and keep full buckets from forming runs.
 #[inline]
-fn position<V>(buckets: &[Bucket<V>], hash: u64, distance: usize) -> usize {
-    (hash as usize).wrapping_add(distance * (distance + 1) / 2) & (buckets.len() - 1)
+fn position(buckets: usize, hash: u64, distance: usize) -> usize {
+    (hash as usize).wrapping_add(distance * (distance + 1) / 2) & (buckets - 1)
 }
 
 /// Marks the first free slot on the hash's path. The table is never full.
-fn reserve<V>(buckets: &[Bucket<V>], hash: u64) -> (usize, usize) {
+fn reserve<'a>(
+    buckets: usize,
+    marks_at: impl Fn(usize) -> &'a AtomicU64,
+    hash: u64,
+) -> (usize, usize) {
     let mut distance = 0;
     loop {
         let at = position(buckets, hash, distance);
-        if let Some(slot) = slots_marked(buckets[at].marks.load(Ordering::Relaxed), 0).next() {
-            buckets[at].marks.fetch_or(mark_of(hash) << (8 * slot), Ordering::Release);
+        let marks = marks_at(at);
+        if let Some(slot) = slots_marked(marks.load(Ordering::Relaxed), 0).next() {
+            marks.fetch_or(mark_of(hash) << (8 * slot), Ordering::Release);
             return (at, slot);
         }
-        count_spill(&buckets[at], SPILL);
+        count_spill(marks, SPILL);
         distance += 1;
     }
 }
 
 /// A count that reaches its maximum stays there, which only lengthens searches.
-fn count_spill<V>(bucket: &Bucket<V>, change: u64) {
-    if bucket.marks.load(Ordering::Relaxed) / SPILL < 0xff {
-        bucket.marks.fetch_add(change, Ordering::Release);
+fn count_spill(marks: &AtomicU64, change: u64) {
+    if marks.load(Ordering::Relaxed) / SPILL < 0xff {
+        marks.fetch_add(change, Ordering::Release);
     }
 }

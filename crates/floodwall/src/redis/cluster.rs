@@ -5,7 +5,7 @@
 
 use super::{Redis, endpoint::relocate, handshake, routes::Shard};
 use redis::{ConnectionInfo, Value, from_redis_value_ref};
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
 
 const POLL: Duration = Duration::from_millis(500);
@@ -86,9 +86,11 @@ async fn fetch(redis: &Redis, members: &[ConnectionInfo]) -> Option<Map> {
     }
     let member = members.get(fastrand::usize(..=members.len())).unwrap_or(&redis.endpoint.seed);
     let mut connection = handshake::connect(member, None, redis.settings.timeout).await.ok()?;
-    let reply =
-        handshake::within(redis.settings.timeout, connection.send_packed_commands(&slots, 0, 1))
-            .await
-            .ok()?;
+    let reply = handshake::within(
+        redis.settings.timeout,
+        pin!(connection.send_packed_commands(&slots, 0, 1)),
+    )
+    .await
+    .ok()?;
     Map::parse(reply.first()?, member)
 }

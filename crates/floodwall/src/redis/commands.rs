@@ -6,7 +6,7 @@ use crate::{
     entry::{HEADER_LEN, LEASE_AT, MAGIC, new_token},
     trust::Voucher,
 };
-use redis::{Pipeline, Value};
+use redis::{Cmd, Pipeline, Value};
 use std::sync::LazyLock;
 
 pub(super) struct Lua {
@@ -38,31 +38,34 @@ pub(super) struct Calls<'a> {
 }
 
 impl Calls<'_> {
-    fn start(&mut self, command: &str) -> &mut Pipeline {
+    /// Sized up front for `payload` bytes more than the usual arguments.
+    fn start(&mut self, name: &str, payload: usize) -> &mut Pipeline {
         if self.asking {
             self.pipeline.cmd("ASKING");
         }
-        self.pipeline.cmd(command)
+        let mut command = Cmd::with_capacity(10, 192 + self.key.len() + payload);
+        command.arg(name);
+        self.pipeline.add_command(command)
     }
 
     pub fn command(&mut self, command: &str) -> &mut Pipeline {
         let key = self.key;
-        self.start(command).arg(key)
+        self.start(command, 0).arg(key)
     }
 
-    fn script(&mut self, lua: &Lua) -> &mut Pipeline {
+    fn script(&mut self, lua: &Lua, payload: usize) -> &mut Pipeline {
         let (command, script) =
             if self.by_source { ("EVAL", lua.source) } else { ("EVALSHA", &**lua.sha) };
         let key = self.key;
-        self.start(command).arg(script).arg(1).arg(key)
+        self.start(command, payload).arg(script).arg(1).arg(key)
     }
 
     fn replace(&mut self, at: usize, expected: &[u8], new: &[u8], lifetime: Micros) {
-        self.script(&REPLACE).arg(at).arg(expected).arg(new).arg(milliseconds(lifetime));
+        self.script(&REPLACE, new.len()).arg(at).arg(expected).arg(new).arg(milliseconds(lifetime));
     }
 
     fn patch(&mut self, at: usize, expected: &[u8], write_at: usize, new: &[u8], lifetime: Micros) {
-        self.script(&PATCH)
+        self.script(&PATCH, new.len())
             .arg(at)
             .arg(expected)
             .arg(write_at)
@@ -201,7 +204,7 @@ impl Redis {
         name: &[u8],
         hash: [u8; 8],
     ) -> Result<bool, Unavailable> {
-        self.attempt(name, |calls| _ = calls.script(&PAGE).arg("add").arg(&hash[..])).await
+        self.attempt(name, |calls| _ = calls.script(&PAGE, 0).arg("add").arg(&hash[..])).await
     }
 
     pub async fn begin_page(
@@ -234,7 +237,12 @@ impl Redis {
     ) -> Result<bool, Unavailable> {
         let build = build.to_be_bytes();
         self.attempt(name, |calls| {
-            _ = calls.script(&PAGE).arg(step).arg(&build[..]).arg(page).arg(milliseconds(lifetime))
+            _ = calls
+                .script(&PAGE, page.len())
+                .arg(step)
+                .arg(&build[..])
+                .arg(page)
+                .arg(milliseconds(lifetime))
         })
         .await
     }

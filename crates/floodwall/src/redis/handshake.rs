@@ -1,12 +1,15 @@
 //! Connecting to one server and finding out, by trying, what it can do.
 
-use super::link::patiently;
 use crate::clock::{Micros, SECOND};
 use redis::{
     AsyncConnectionConfig, Client, ConnectionInfo, ErrorKind, InfoDict, ProtocolVersion, PushInfo,
     RedisError, Value, aio::MultiplexedConnection,
 };
-use std::{sync::Arc, time::Duration};
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Duration,
+};
 
 pub(super) type OnPush = Arc<dyn Fn(PushInfo) + Send + Sync>;
 
@@ -96,13 +99,20 @@ impl Facts {
     }
 }
 
+/// A timeout that is counted in steps, so that a pause of this process, during which the reply may
+/// well have arrived, uses up only one of them. The caller pins `request`, or this future would
+/// hold it twice.
 pub(super) async fn within<T>(
     timeout: Duration,
-    step: impl Future<Output = Result<T, RedisError>>,
+    mut request: Pin<&mut impl Future<Output = Result<T, RedisError>>>,
 ) -> Result<T, Failure> {
-    Ok(patiently(timeout, step)
-        .await
-        .ok_or_else(|| Failure::Down(format!("no answer in {timeout:?}")))??)
+    const STEPS: u32 = 5;
+    for _ in 0..STEPS {
+        if let Ok(reply) = tokio::time::timeout(timeout / STEPS, request.as_mut()).await {
+            return Ok(reply?);
+        }
+    }
+    Err(Failure::Down(format!("no answer in {timeout:?}")))
 }
 
 /// Logs in. With `on_push`, in RESP3.
@@ -126,7 +136,7 @@ pub(super) async fn connect(
     let client = Client::open(
         info.clone().set_redis_settings(info.redis_settings().clone().set_protocol(protocol)),
     )?;
-    within(timeout, client.get_multiplexed_async_connection_with_config(&config)).await
+    within(timeout, pin!(client.get_multiplexed_async_connection_with_config(&config))).await
 }
 
 pub(super) async fn probe(
@@ -144,7 +154,8 @@ pub(super) async fn probe(
         questions.cmd("CLIENT").arg("TRACKING").arg("ON");
     }
     let answers =
-        within(timeout, connection.send_packed_commands(&questions, 0, questions.len())).await?;
+        within(timeout, pin!(connection.send_packed_commands(&questions, 0, questions.len())))
+            .await?;
     let info: Option<InfoDict> =
         answers.first().and_then(|info| redis::from_redis_value_ref(info).ok());
     if info.as_ref().and_then(|info| info.get("loading")) == Some(1) {

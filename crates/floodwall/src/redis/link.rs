@@ -27,19 +27,6 @@ use std::{
 };
 use tokio::sync::{Notify, SetOnce};
 
-/// A timeout that is counted in steps, so that a pause of this process, during which the reply may
-/// well have arrived, uses up only one of them.
-pub(super) async fn patiently<T>(timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
-    const STEPS: u32 = 5;
-    let mut work = pin!(work);
-    for _ in 0..STEPS {
-        if let Ok(done) = tokio::time::timeout(timeout / STEPS, &mut work).await {
-            return Some(done);
-        }
-    }
-    None
-}
-
 /// The part of a link that its push callback shares.
 pub(super) struct Pulse {
     trust: ArcSwap<Trust>,
@@ -177,7 +164,7 @@ impl Link {
         let mut connection = self.connection.clone();
         let values = handshake::within(
             self.timeout,
-            connection.send_packed_commands(commands, 0, commands.len()),
+            pin!(connection.send_packed_commands(commands, 0, commands.len())),
         )
         .await?;
         Ok(Answer { values, voucher, offset: self.offset.load(Relaxed) })

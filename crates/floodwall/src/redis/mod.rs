@@ -143,6 +143,10 @@ impl Redis {
         cluster::watch(self).await;
     }
 
+    pub fn timeout(&self) -> Micros {
+        crate::clock::micros(self.settings.timeout)
+    }
+
     fn heartbeat_interval(&self) -> Duration {
         duration((self.settings.outage_ttl / 4).min(250 * MILLISECOND))
     }
@@ -201,8 +205,12 @@ impl Redis {
     }
 
     /// Queues a read from a replica, if one is in use, keeps up, and has our own invalidations.
-    pub fn read_replica(&self, name: &[u8], now: Micros) -> Option<PendingRead> {
-        self.detours.as_ref().filter(|detours| detours.until(name) < now)?;
+    #[inline]
+    pub fn read_replica(&self, name: &[u8]) -> Option<PendingRead> {
+        let (detours, now) = (self.detours.as_ref()?, self.clock.now());
+        if now <= detours.until(name) {
+            return None;
+        }
         let link = self.routes.load().node(name)?.replica.load_full()?;
         (now < link.pulse.trust().until()).then(|| PendingRead::queue(Some(&link), name))
     }
@@ -221,7 +229,8 @@ impl Redis {
                 }
                 break;
             };
-            let mut calls = Calls { key, pipeline: redis::pipe(), asking, by_source };
+            let mut calls =
+                Calls { key, pipeline: redis::Pipeline::with_capacity(2), asking, by_source };
             build(&mut calls);
             let mut answer = link.send(&calls.pipeline).await?;
             if asking {

@@ -211,11 +211,12 @@ pub(crate) struct PendingRead {
     place: Option<(Outcome, usize)>,
     /// Set until the batch that this read opened has been handed to a sender.
     opened: Option<Arc<Link>>,
+    prompt: bool,
 }
 
 impl PendingRead {
     pub(super) fn queue(link: Option<&Arc<Link>>, name: &[u8]) -> Self {
-        let mut read = Self { place: None, opened: None };
+        let mut read = Self { place: None, opened: None, prompt: true };
         let Some(link) = link else { return read };
         let mut unsent = link.reader.unsent.lock();
         if unsent.closed {
@@ -226,6 +227,7 @@ impl PendingRead {
             unsent.batches.push_back(batch);
             read.opened = Some(link.clone());
         }
+        read.prompt = unsent.batches.len() <= 2 * SENDERS;
         read.place = unsent
             .batches
             .back_mut()
@@ -253,7 +255,13 @@ impl PendingRead {
         Some((self.opened.take()?, batch))
     }
 
-    pub async fn reply(mut self, redis: &Redis, name: &[u8]) -> Result<Reply, Unavailable> {
+    /// Whether it has so few batches before it that it arrives within `3 * redis_timeout`.
+    pub fn is_prompt(&self) -> bool {
+        self.prompt
+    }
+
+    /// Waits for its batch.
+    pub async fn arrive(&mut self) {
         if let Some(own) = self
             .take_own_batch()
             .map(|(link, batch)| Box::pin(async move { batch.send(&link).await }))
@@ -261,15 +269,34 @@ impl PendingRead {
             own.await;
         }
         self.send();
-        if let Some((outcome, place)) = self.place.take()
-            && let Ok(answer) = outcome.wait().await
-            && let Some(Value::BulkString(_) | Value::Nil) = answer.values.get(place)
-        {
-            return Ok(Reply { outcome, place });
+        if let Some((outcome, _)) = &self.place {
+            outcome.wait().await;
         }
-        // A redirect, or a link that was replaced. This is rare, so the future is kept off the stack.
-        let answer = Box::pin(redis.run(name, |calls| _ = calls.command("GET"))).await?;
-        Ok(Reply { outcome: Arc::new(SetOnce::new_with(Some(Ok(answer)))), place: 0 })
+    }
+
+    /// `None` until it has arrived, and if its batch failed or it was redirected.
+    #[inline]
+    pub fn reply(&self) -> Option<Reply<'_>> {
+        let (outcome, place) = self.place.as_ref()?;
+        let answer = outcome.get()?.as_ref().ok()?;
+        let value = answer
+            .values
+            .get(*place)
+            .filter(|value| matches!(value, Value::BulkString(_) | Value::Nil))?;
+        Some(Reply { bytes: bytes_of(value), voucher: &answer.voucher, offset: answer.offset })
+    }
+
+    /// Waits for the reply, and asks again after a redirect or a change of link.
+    pub async fn complete(&mut self, redis: &Redis, name: &[u8]) -> Result<Reply<'_>, Unavailable> {
+        self.arrive().await;
+        if self.reply().is_none() {
+            let mut answer = Box::pin(redis.run(name, |calls| _ = calls.command("GET"))).await?;
+            answer.values = vec![
+                answer.values.pop().filter(|value| bytes_of(value).is_some()).unwrap_or(Value::Nil),
+            ];
+            self.place = Some((Arc::new(SetOnce::new_with(Some(Ok(answer)))), 0));
+        }
+        self.reply().ok_or(Unavailable)
     }
 }
 
@@ -280,29 +307,10 @@ impl Drop for PendingRead {
 }
 
 /// One key's part of a batch's answer.
-pub(crate) struct Reply {
-    outcome: Outcome,
-    place: usize,
-}
-
-impl Reply {
-    fn answer(&self) -> &Answer {
-        self.outcome
-            .get()
-            .and_then(|outcome| outcome.as_ref().ok())
-            .expect("a `Reply` is made only from an answer")
-    }
-
-    pub fn bytes(&self) -> Option<&[u8]> {
-        bytes_of(self.answer().values.get(self.place)?)
-    }
-
-    pub fn voucher(&self) -> &Voucher {
-        &self.answer().voucher
-    }
-
+#[derive(Clone, Copy)]
+pub(crate) struct Reply<'a> {
+    pub bytes: Option<&'a [u8]>,
+    pub voucher: &'a Voucher,
     /// How far the server's clock is ahead of ours.
-    pub fn offset(&self) -> Micros {
-        self.answer().offset
-    }
+    pub offset: Micros,
 }

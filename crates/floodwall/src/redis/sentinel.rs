@@ -10,7 +10,7 @@ use super::{
 };
 use futures_util::{StreamExt, stream};
 use redis::{ConnectionInfo, RedisError, Value, aio::MultiplexedConnection, from_redis_value};
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
 use tokio::sync::Notify;
 
 const POLL: Duration = Duration::from_millis(400);
@@ -41,7 +41,7 @@ impl Sentinel<'_> {
         });
         let mut connection = handshake::connect(self.info, Some(on_push), self.timeout).await?;
         // If the ACL forbids it, polling is enough.
-        let _ = within(self.timeout, connection.subscribe("+switch-master")).await;
+        let _ = within(self.timeout, pin!(connection.subscribe("+switch-master"))).await;
         Ok(connection)
     }
 
@@ -58,7 +58,7 @@ impl Sentinel<'_> {
         questions.cmd("SENTINEL").arg("MASTER").arg(self.group);
         questions.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(self.group);
         let answers =
-            within(self.timeout, connection.send_packed_commands(&questions, 0, 2)).await?;
+            within(self.timeout, pin!(connection.send_packed_commands(&questions, 0, 2))).await?;
         self.connection = Some(connection);
         if let Some(Value::Nil) = answers.last() {
             return Err(Failure::Rejected(format!(

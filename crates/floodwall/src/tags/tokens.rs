@@ -2,11 +2,11 @@
 
 use super::Tag;
 use crate::{
-    clock::{ENDLESS, Micros},
+    clock::{Clock, ENDLESS, Micros},
     coherence::Mark,
     entry::{Fields, new_token},
     key::Name,
-    redis::{PendingRead, Redis, Reply, Unavailable},
+    redis::{PendingRead, Redis, Unavailable},
     trust::TagCopies,
 };
 use smallvec::SmallVec;
@@ -67,75 +67,77 @@ pub(crate) struct Tokens {
     pub stamp: Option<u64>,
     /// `None` unless every tag has a local copy.
     pub copies: Option<TagCopies>,
-    /// Whether any token was not read from Redis just now.
-    pub reused: bool,
 }
 
 enum Ask {
     Copied(Arc<Tag>, Record),
-    Reading(PendingRead, Mark),
+    /// With a mark, unless the answer is not to be copied.
+    Reading(PendingRead, Option<Mark>),
 }
 
 /// Reads of tags that are queued, so that they travel with the read of their entry.
-pub(crate) struct AskedTags {
-    asks: SmallVec<[Ask; 1]>,
-    reuse: Reuse,
-}
+pub(crate) struct AskedTags(SmallVec<[Ask; 1]>);
 
-/// A tag as found, with the reply if Redis was asked.
 struct Found {
     record: Option<Record>,
     copy: Option<Arc<Tag>>,
-    reply: Option<Reply>,
 }
 
 impl Ask {
-    fn new(redis: &Redis, name: &[u8], reuse: Reuse, now: Micros) -> Self {
+    #[inline]
+    fn new(redis: &Redis, name: &[u8], reuse: Reuse) -> Self {
+        let soon = || redis.clock.coarse() + Clock::COARSE_LAG;
         let copied =
-            if reuse == Reuse::Copies { redis.coherence.tags.trusted(name, now) } else { None };
+            if reuse == Reuse::Copies { redis.coherence.tags.trusted(name, soon()) } else { None };
         match copied.filter(|(_, record)| record.is_current(redis)) {
             Some((tag, record)) => Self::Copied(tag, record),
             None => {
-                let mark = redis.coherence.mark(name);
+                let mark = (reuse != Reuse::Nothing).then(|| redis.coherence.mark(name));
                 Self::Reading(redis.read(name), mark)
             }
         }
     }
 
-    async fn found(self, redis: &Redis, name: &[u8], reuse: Reuse) -> Result<Found, Unavailable> {
-        let (read, mark) = match self {
+    fn read(&mut self) -> Option<&mut PendingRead> {
+        match self {
+            Self::Reading(read, _) => Some(read),
+            Self::Copied(..) => None,
+        }
+    }
+
+    /// `None` while its read is not complete.
+    #[inline]
+    fn found(&self, redis: &Redis, name: &[u8]) -> Option<Found> {
+        let (reply, mark) = match self {
             Self::Copied(tag, record) => {
-                return Ok(Found { record: Some(record), copy: Some(tag), reply: None });
+                return Some(Found { record: Some(*record), copy: Some(tag.clone()) });
             }
-            Self::Reading(read, mark) => (read, mark),
+            Self::Reading(read, mark) => (read.reply()?, *mark),
         };
-        let reply = read.reply(redis, name).await?;
-        let record = reply.bytes().and_then(|bytes| Record::decode(bytes, reply.offset()));
+        let record = reply.bytes.and_then(|bytes| Record::decode(bytes, reply.offset));
         let record = record.filter(|record| record.is_current(redis));
         let coherence = &redis.coherence;
-        let copy = match record {
-            _ if reuse == Reuse::Nothing => None,
+        let copy = mark.and_then(|mark| match record {
             Some(record) => {
-                coherence.tags.keep(name, record, reply.voucher(), || coherence.undisturbed(mark))
+                coherence.tags.keep(name, record, reply.voucher, || coherence.undisturbed(mark))
             }
             None => {
                 // Without tracking, this is how we learn that the tag is gone.
                 coherence.tags.revoke_shared(name);
                 None
             }
-        };
-        Ok(Found { record, copy, reply: Some(reply) })
+        });
+        Some(Found { record, copy })
     }
 }
 
 impl Tokens {
     fn none() -> Self {
-        Self { stamp: Some(0), copies: Some(TagCopies::new()), reused: false }
+        Self { stamp: Some(0), copies: Some(TagCopies::new()) }
     }
 
     fn add(&mut self, found: Found) {
         self.stamp = self.stamp.zip(found.record).map(|(stamp, record)| stamp ^ record.token);
-        self.reused |= found.reply.is_none();
         match (&mut self.copies, found.copy) {
             (Some(copies), Some(copy)) => copies.push(copy),
             _ => self.copies = None,
@@ -151,6 +153,11 @@ impl Tokens {
         reuse: Reuse,
     ) -> Result<Self, Unavailable> {
         let lifetimes = std::iter::once(ENDLESS).chain(std::iter::repeat(lifetime));
+        if let [clear_tag] = names {
+            let mut tokens = Self::none();
+            tokens.add(ensure_one(redis, clear_tag, ENDLESS, reuse).await?);
+            return Ok(tokens);
+        }
         let each = names
             .iter()
             .zip(lifetimes)
@@ -172,8 +179,11 @@ async fn ensure_one(
 ) -> Result<Found, Unavailable> {
     let mut written = None;
     loop {
-        let now = redis.clock.now();
-        let found = Ask::new(redis, name, reuse, now).found(redis, name, reuse).await?;
+        let mut ask = Ask::new(redis, name, reuse);
+        if let Some(read) = ask.read() {
+            Box::pin(read.complete(redis, name)).await?;
+        }
+        let (found, now) = (ask.found(redis, name).ok_or(Unavailable)?, redis.clock.now());
         if found.record.is_some_and(|record| record.expires_at >= (now + lifetime).min(ENDLESS / 2))
         {
             return Ok(found);
@@ -183,44 +193,57 @@ async fn ensure_one(
             // use, but its callers get their answer.
             return Ok(Found { record: found.record.or(written), ..found });
         }
-        let Some(reply) = found.reply else {
+        let Some(reply) = ask.read().and_then(|read| read.reply()) else {
             reuse = Reuse::Recheck;
             continue;
         };
         let restarts = redis.restarts().digest;
-        let new = Record {
-            token: new_token(),
-            created_at: now + reply.offset(),
-            restarts,
-            expires_at: 0,
-        };
+        let new =
+            Record { token: new_token(), created_at: now + reply.offset, restarts, expires_at: 0 };
         // Twice what is needed, because each prolongation costs every holder a re-read.
         let lifetime = (2 * lifetime).min(ENDLESS);
         let record = Record { expires_at: now + lifetime, ..found.record.unwrap_or(new) };
-        redis.swap(name, reply.bytes(), &record.encode(reply.offset()), lifetime).await?;
+        Box::pin(redis.swap(name, reply.bytes, &record.encode(reply.offset), lifetime)).await?;
         written = Some(record);
     }
 }
 
 impl AskedTags {
-    pub fn new(redis: &Redis, names: &[Name], reuse: Reuse, now: Micros) -> Self {
-        Self { asks: names.iter().map(|name| Ask::new(redis, name, reuse, now)).collect(), reuse }
+    #[inline]
+    pub fn new(redis: &Redis, names: &[Name], reuse: Reuse) -> Self {
+        Self(match names {
+            [clear_tag] => [Ask::new(redis, clear_tag, reuse)].into(),
+            _ => names.iter().map(|name| Ask::new(redis, name, reuse)).collect(),
+        })
     }
 
+    #[inline]
     pub fn send(&mut self) {
-        for ask in &mut self.asks {
-            if let Ask::Reading(read, _) = ask {
-                read.send();
-            }
-        }
+        self.0.iter_mut().filter_map(Ask::read).for_each(PendingRead::send);
     }
 
-    pub async fn tokens(mut self, redis: &Redis, names: &[Name]) -> Result<Tokens, Unavailable> {
-        self.send();
+    /// Whether any token comes from a local copy.
+    pub fn reused(&self) -> bool {
+        self.0.iter().any(|ask| matches!(ask, Ask::Copied(..)))
+    }
+
+    /// `None` while a read is not complete.
+    #[inline]
+    pub fn tokens(&self, redis: &Redis, names: &[Name]) -> Option<Tokens> {
         let mut tokens = Tokens::none();
-        for (ask, name) in self.asks.into_iter().zip(names) {
-            tokens.add(ask.found(redis, name, self.reuse).await?);
+        for (ask, name) in self.0.iter().zip(names) {
+            tokens.add(ask.found(redis, name)?);
         }
-        Ok(tokens)
+        Some(tokens)
+    }
+
+    pub async fn complete(&mut self, redis: &Redis, names: &[Name]) -> Result<(), Unavailable> {
+        self.send();
+        for (read, name) in
+            self.0.iter_mut().zip(names).filter_map(|(ask, name)| Some((ask.read()?, name)))
+        {
+            read.complete(redis, name).await?;
+        }
+        Ok(())
     }
 }

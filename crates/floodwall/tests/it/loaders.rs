@@ -158,3 +158,27 @@ async fn the_loaders_span_belongs_to_the_callers_trace() {
     cache.get(&7).instrument(tracing::info_span!("request")).await.unwrap();
     assert_eq!(*scope.lock().unwrap(), ["floodwall.load", "request"]);
 }
+
+#[tokio::test]
+async fn every_verb_can_run_on_a_spawned_task() {
+    let wall = Floodwall::in_memory();
+    let names =
+        wall.cache("name").loader(async |key: String| Ok::<_, std::io::Error>(Some(key))).unwrap();
+    let verbs = async move {
+        let keys = vec!["a".to_owned(), "b".to_owned()];
+        names.warm(futures_util::stream::iter(keys.clone())).await;
+        names.try_warm(futures_util::stream::iter([Ok("c".to_owned())]), |_| ()).await?;
+        names.get_many(keys.iter().map(String::as_str)).await?;
+        names.try_get("a").await?;
+        names.get_if_cached("a").await?;
+        names.inspect("a").await?;
+        names.refresh("a").await?;
+        names.invalidate_many(&keys).await?;
+        names.invalidate_after("a", async { Ok::<_, ()>(()) }).await.invalidation?;
+        names.clear().await?;
+        names.filter_built().await;
+        wall.invalidate_tag("all").await?;
+        Ok::<_, floodwall::Error>(wall.shutdown(secs(1)).await)
+    };
+    assert!(tokio::spawn(verbs).await.unwrap().unwrap().is_clean());
+}
