@@ -2,7 +2,7 @@
 
 use crate::{
     clock::{Micros, duration},
-    local::{Lent, LocalCopy},
+    local::Lent,
 };
 use std::{fmt, ops::Deref, sync::Arc, time::Duration};
 
@@ -45,28 +45,27 @@ impl<V> Cached<V> {
     /// `None` if the copy is a remembered absence.
     #[inline]
     pub(crate) fn new(copy: Lent<V>, source: Source, stale: bool, read_at: Micros) -> Option<Self> {
-        copy.as_ref()?.value.as_ref()?;
+        copy.value.as_ref()?;
         Some(Self { copy, read_at, source, stale })
     }
 
     #[inline]
-    fn parts(&self) -> (&LocalCopy<V>, &Arc<V>) {
-        let parts = self.copy.as_deref().and_then(|copy| Some((copy, copy.value.as_ref()?)));
-        parts.expect("`Cached::new` accepts only a copy with a value")
+    fn value(&self) -> &Arc<V> {
+        self.copy.value.as_ref().expect("`Cached::new` accepts only a copy with a value")
     }
 
     /// The value's source, age and staleness.
     pub fn meta(this: &Self) -> Meta {
         Meta {
             source: this.source,
-            age: duration(this.read_at - this.parts().0.loaded_at),
+            age: duration(this.read_at - this.copy.loaded_at),
             stale: this.stale,
         }
     }
 
     /// The value, shared with the cache.
     pub fn into_arc(this: Self) -> Arc<V> {
-        this.parts().1.clone()
+        this.value().clone()
     }
 
     /// The value, cloned if the cache or another caller still holds it.
@@ -83,7 +82,7 @@ impl<V> Deref for Cached<V> {
 
     #[inline]
     fn deref(&self) -> &V {
-        self.parts().1
+        self.value()
     }
 }
 
@@ -95,7 +94,7 @@ impl<V> AsRef<V> for Cached<V> {
 
 impl<V> Clone for Cached<V> {
     fn clone(&self) -> Self {
-        Self { copy: Lent::from_inner(Option::clone(&self.copy)), ..*self }
+        Self { copy: self.copy.to_arc().into(), ..*self }
     }
 }
 

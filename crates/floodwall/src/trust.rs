@@ -1,9 +1,6 @@
 //! Why, and until when, a local copy can be believed.
 
-use crate::{
-    clock::{ENDLESS, Micros},
-    tags::Tag,
-};
+use crate::{clock::Micros, tags::Tag};
 use smallvec::SmallVec;
 use std::sync::{
     Arc,
@@ -15,7 +12,8 @@ pub(crate) const LAPSED: Micros = -1;
 /// Known to be invalidated. Good for nothing.
 pub(crate) const REVOKED: Micros = Micros::MIN;
 
-/// A link's word that it has passed on every push, extended by each heartbeat.
+/// Until when something can be believed. A link's is its word that it has passed on every push, and
+/// each heartbeat extends it.
 pub(crate) struct Trust(AtomicI64);
 
 impl Trust {
@@ -36,7 +34,11 @@ impl Trust {
     }
 
     pub fn end(&self) {
-        self.0.store(LAPSED, Ordering::Release);
+        self.set(LAPSED);
+    }
+
+    pub fn set(&self, until: Micros) {
+        self.0.store(until, Ordering::Release);
     }
 }
 
@@ -50,14 +52,6 @@ pub(crate) enum Voucher {
 }
 
 impl Voucher {
-    #[inline]
-    pub fn until(&self) -> Micros {
-        match self {
-            Self::Tracked(trust) => trust.until(),
-            Self::Until(until) => *until,
-        }
-    }
-
     pub fn same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Tracked(ours), Self::Tracked(theirs)) => Arc::ptr_eq(ours, theirs),
@@ -78,6 +72,9 @@ pub(crate) type TagCopies = SmallVec<[Arc<Tag>; 1]>;
 
 /// Everything that a copy's validity rests on. Copies share one where they can.
 pub(crate) struct Basis {
+    /// The distinct trusts behind `voucher` and `tags`, laid out for a hit: as a rule there are two.
+    first: [Arc<Trust>; 2],
+    rest: Box<[Arc<Trust>]>,
     pub voucher: Voucher,
     pub tags: TagCopies,
     /// Set for a private load, whose value Redis cannot give back.
@@ -85,8 +82,18 @@ pub(crate) struct Basis {
 }
 
 impl Basis {
-    pub fn new(voucher: Voucher, tags: TagCopies) -> Arc<Self> {
-        Arc::new(Self { voucher, tags, witness: None })
+    pub fn new(voucher: Voucher, tags: TagCopies, witness: Option<Witness>) -> Arc<Self> {
+        let own = match &voucher {
+            Voucher::Tracked(trust) => trust.clone(),
+            Voucher::Until(until) => Trust::new(*until),
+        };
+        let mut others = tags
+            .iter()
+            .flat_map(|tag| tag.trusts())
+            .filter(|trust| !Arc::ptr_eq(trust, &own))
+            .cloned();
+        let second = others.next().unwrap_or_else(|| own.clone());
+        Arc::new(Self { rest: others.collect(), first: [own, second], voucher, tags, witness })
     }
 
     /// Whether the copy was loaded without Redis.
@@ -94,10 +101,13 @@ impl Basis {
         self.tags.first().is_some_and(|tag| tag.is_local)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn until(&self) -> Micros {
-        self.tags
-            .iter()
-            .fold(self.voucher.until().min(ENDLESS), |until, tag| until.min(tag.until()))
+        let until = self.first[0].until().min(self.first[1].until());
+        if self.rest.is_empty() { until } else { until.min(self.rest_until()) }
+    }
+
+    fn rest_until(&self) -> Micros {
+        self.rest.iter().fold(Micros::MAX, |until, trust| until.min(trust.until()))
     }
 }

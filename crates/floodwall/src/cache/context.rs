@@ -71,7 +71,7 @@ impl Context {
             lane: policy.max_concurrent_loads.map(Lane::new),
             policy,
             counters: Counters::default(),
-            no_basis: Basis::new(Voucher::Until(LAPSED), TagCopies::new()),
+            no_basis: Basis::new(Voucher::Until(LAPSED), TagCopies::new(), None),
             common_bases: Mutex::default(),
         }
     }
@@ -130,7 +130,7 @@ impl Context {
 
     pub fn basis(&self, voucher: Voucher, tags: TagCopies, witness: Option<Witness>) -> Arc<Basis> {
         let ([clear_tag], None) = (&tags[..], witness) else {
-            return Arc::new(Basis { voucher, tags, witness });
+            return Basis::new(voucher, tags, witness);
         };
         let mut bases = self.common_bases.lock();
         let same_tag = |basis: &Basis| Arc::ptr_eq(&basis.tags[0], clear_tag);
@@ -143,7 +143,7 @@ impl Context {
             same_tag(basis)
                 && matches!(&basis.voucher, Voucher::Tracked(trust) if trust.until() != LAPSED)
         });
-        bases.push_mut(Basis::new(voucher, tags)).clone()
+        bases.push_mut(Basis::new(voucher, tags, None)).clone()
     }
 
     pub fn busy(&self) -> Error {

@@ -10,7 +10,7 @@ use crate::{
     filter::KeyHash,
     flight::{Answer, Member, Waiter, Want, inside_loader, launch},
     key::name_of,
-    local::{Lent, LocalKey},
+    local::LocalKey,
     policy::{Standing, Verdict},
     stats::Count,
     trust::{Basis, REVOKED, Voucher},
@@ -51,14 +51,13 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
     #[inline(always)]
     fn hit_on(&self, key: LocalKey) -> Option<Found<V>> {
         let now = self.cache.clock.coarse();
-        let lent = self.local.get(key)?;
-        let copy = lent.as_deref()?;
+        let copy = self.local.get(key)?;
         if now + Clock::COARSE_LAG >= copy.due_at().min(copy.basis.until()) {
             return None;
         }
         copy.touch();
         self.cache.counters.read(Count::LocalHit, key);
-        Some(Cached::new(lent, Source::Local, false, now))
+        Some(Cached::new(copy, Source::Local, false, now))
     }
 
     /// `want` is `None` for a read that never loads.
@@ -153,7 +152,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
     ) -> Result<Start<V>, Error> {
         self.ensure_open()?;
         let (counters, local_key) = (&self.cache.counters, address.local_key());
-        if let Some(copy) = self.local.get(local_key).and_then(Lent::into_inner)
+        if let Some(copy) = self.local.get(local_key).map(|lent| lent.to_arc())
             && let now = self.cache.now()
             && now < copy.basis.until()
             && let standing @ (Standing::Fresh | Standing::Due | Standing::Stale) =
@@ -236,7 +235,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         // Another caller of the same batch may have decoded it by now.
         let decoded_already = |loaded_at| {
             reply.bytes.filter(|bytes| bytes.len() >= WORTH_SHARING)?;
-            let copy = Lent::into_inner(self.local.get(address.local_key())?)?;
+            let copy = self.local.get(address.local_key())?.to_arc();
             (copy.loaded_at >= loaded_at && now < copy.basis.until()).then_some(copy)
         };
         if let Verdict::Ours(times, standing @ (Standing::Fresh | Standing::Due | Standing::Stale)) =
@@ -363,6 +362,6 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         if stale {
             self.cache.counters.add(Count::Stale);
         }
-        Cached::new(Lent::from_inner(Some(copy)), source, stale, now)
+        Cached::new(copy.into(), source, stale, now)
     }
 }

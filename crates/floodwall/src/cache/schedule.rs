@@ -95,7 +95,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
                 if core
                     .local
                     .get(scheduled.address.local_key())
-                    .is_some_and(|copy| copy.as_deref().is_some_and(LocalCopy::take_reads))
+                    .is_some_and(|copy| copy.take_reads())
                 {
                     scheduled.read_at = now;
                 }

@@ -222,7 +222,7 @@ impl Filter {
             };
         let mut slot = self.slots[index].lock();
         if let Some(tags) = tokens.copies.filter(|_| redis.coherence.undisturbed(mark)) {
-            slot.copy = Some((view.clone(), Basis::new(reply.voucher.clone(), tags)));
+            slot.copy = Some((view.clone(), Basis::new(reply.voucher.clone(), tags, None)));
         }
         Ok(view)
     }

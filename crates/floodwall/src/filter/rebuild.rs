@@ -138,7 +138,7 @@ impl Filter {
 
     async fn rebuild_in_memory(&self, cache: &Context, keys: u64) -> Result<(), Setback> {
         let clear_tag = cache.wall.coherence.tags.local(std::slice::from_ref(&cache.clear_tag));
-        let basis = Basis::new(Voucher::Until(ENDLESS), clear_tag);
+        let basis = Basis::new(Voucher::Until(ENDLESS), clear_tag, None);
         self.slots.iter().for_each(|slot| slot.lock().log = Some(Vec::new()));
         for (slot, mut page) in self.slots.iter().zip(self.scan(cache, keys, 0).await?) {
             let mut slot = slot.lock();

@@ -42,7 +42,7 @@ enum OwnedKey {
 /// What the table, the queues and two allocations cost for each copy.
 const OVERHEAD: usize = 176;
 /// What a user's tag costs for each copy that carries it, if no other copy does.
-const TAG_OVERHEAD: usize = 256;
+const TAG_OVERHEAD: usize = 320;
 const REFRESH_RETRY: Micros = 100 * MILLISECOND;
 
 /// In this order, so that what a hit reads lies together.

@@ -2,35 +2,78 @@
 
 mod copy;
 mod eviction;
+mod slot;
 mod table;
 
 pub(crate) use copy::{LocalCopy, LocalKey};
-pub(crate) use table::Lent;
 
 use eviction::Queues;
 use foldhash::fast::RandomState;
 use parking_lot::Mutex;
+use slot::Retired;
 use std::{hash::BuildHasher, sync::Arc};
 use table::Table;
 
+pub(crate) type Lent<V> = slot::Lent<LocalCopy<V>>;
+
+/// Dropped copies are freed together once there are this many, or this many bytes of them.
+const RELEASE_AT: (usize, usize) = (256, 1 << 20);
+
 /// Each table grows alone, which keeps the writer's pauses short.
 const TABLES: usize = 16;
+
+struct Writer<V> {
+    queues: Queues<V>,
+    retired: Retired<LocalCopy<V>>,
+    retired_bytes: usize,
+    /// Retired copies that were still on loan the last time.
+    held_over: usize,
+}
+
+impl<V> Writer<V> {
+    fn forget(&mut self, copy: &LocalCopy<V>, hash: u64) {
+        self.queues.forget(copy, hash);
+        self.retired_bytes += copy.weight();
+        self.release_if_due();
+    }
+
+    fn release_if_due(&mut self) {
+        if self.retired.len() - self.held_over >= RELEASE_AT.0 || self.retired_bytes >= RELEASE_AT.1
+        {
+            self.retired.release();
+            (self.held_over, self.retired_bytes) = (self.retired.len(), 0);
+        }
+    }
+}
 
 pub(crate) struct LocalTier<V> {
     tables: [Table<V>; TABLES],
     hasher: RandomState,
     max_bytes: usize,
-    /// Whoever holds this is the tables' one writer.
-    queues: Mutex<Queues<V>>,
+    writer: Mutex<Writer<V>>,
+}
+
+impl<V> Drop for LocalTier<V> {
+    fn drop(&mut self) {
+        self.clear();
+    }
 }
 
 impl<V> LocalTier<V> {
-    pub fn new(max_bytes: usize) -> Self {
+    pub fn new(max_bytes: usize) -> Self
+    where
+        V: Send + Sync + 'static,
+    {
         Self {
             tables: Default::default(),
             hasher: RandomState::default(),
             max_bytes,
-            queues: Mutex::default(),
+            writer: Mutex::new(Writer {
+                queues: Queues::default(),
+                retired: Retired::default(),
+                retired_bytes: 0,
+                held_over: 0,
+            }),
         }
     }
 
@@ -53,8 +96,8 @@ impl<V> LocalTier<V> {
 
     /// Never misses a copy that is there.
     pub fn get_surely(&self, key: LocalKey) -> Option<Arc<LocalCopy<V>>> {
-        let _writer = self.queues.lock();
-        self.get(key).and_then(Lent::into_inner)
+        let _writer = self.writer.lock();
+        self.get(key).map(|lent| lent.to_arc())
     }
 
     /// Stores the copy if `still_valid`, which is asked under the lock that removals take.
@@ -63,35 +106,38 @@ impl<V> LocalTier<V> {
         if !self.is_on() {
             return false;
         }
-        let mut queues = self.queues.lock();
+        let mut writer = self.writer.lock();
         if !still_valid() {
             return false;
         }
         if copy.weight() > self.max_bytes {
-            self.evict(&mut queues, copy.key());
+            self.evict(&mut writer, copy.key());
             return false;
         }
         let (table, hash) = self.place(copy.key());
-        if let Some(replaced) = table.insert(copy.clone(), |key| self.hasher.hash_one(key)) {
-            queues.forget(&replaced, hash);
+        if let Some(replaced) =
+            table.insert(copy.clone(), |key| self.hasher.hash_one(key), &mut writer.retired)
+        {
+            writer.forget(&replaced, hash);
         }
         // Room is made first, or a large newcomer would be its own victim.
-        while queues.bytes + copy.weight() > self.max_bytes
-            && let Some((victim, unproven)) = queues.victim()
+        while writer.queues.bytes + copy.weight() > self.max_bytes
+            && let Some((victim, unproven)) = writer.queues.victim()
         {
-            self.evict(&mut queues, victim.key());
+            self.evict(&mut writer, victim.key());
             if unproven {
-                queues.remember(self.place(victim.key()).1);
+                writer.queues.remember(self.place(victim.key()).1);
             }
         }
-        queues.add(copy, hash);
+        writer.queues.add(copy, hash);
+        writer.release_if_due();
         true
     }
 
-    fn evict(&self, queues: &mut Queues<V>, key: LocalKey) {
+    fn evict(&self, writer: &mut Writer<V>, key: LocalKey) {
         let (table, hash) = self.place(key);
-        if let Some(copy) = table.remove(hash, key) {
-            queues.forget(&copy, hash);
+        if let Some(copy) = table.remove(hash, key, &mut writer.retired) {
+            writer.forget(&copy, hash);
         }
     }
 
@@ -101,20 +147,20 @@ impl<V> LocalTier<V> {
             return;
         }
         let integer = str::from_utf8(text).ok().and_then(|text| text.parse().ok());
-        let mut queues = self.queues.lock();
-        self.evict(&mut queues, LocalKey::Text(text));
-        integer.inspect(|&integer| self.evict(&mut queues, LocalKey::Integer(integer)));
+        let mut writer = self.writer.lock();
+        self.evict(&mut writer, LocalKey::Text(text));
+        integer.inspect(|&integer| self.evict(&mut writer, LocalKey::Integer(integer)));
     }
 
     pub fn clear(&self) {
-        let mut queues = self.queues.lock();
-        queues.all().iter().for_each(|copy| self.evict(&mut queues, copy.key()));
+        let mut writer = self.writer.lock();
+        writer.queues.all().iter().for_each(|copy| self.evict(&mut writer, copy.key()));
     }
 
     /// Copies held, and their bytes.
     pub fn usage(&self) -> (usize, usize) {
-        let queues = self.queues.lock();
-        (queues.len, queues.bytes)
+        let Queues { len, bytes, .. } = self.writer.lock().queues;
+        (len, bytes)
     }
 }
 
@@ -128,7 +174,7 @@ mod tests {
     use std::collections::HashMap;
 
     fn put(tier: &LocalTier<u64>, key: i64, value: u64) {
-        let basis = Basis::new(Voucher::Until(0), Default::default());
+        let basis = Basis::new(Voucher::Until(0), Default::default(), None);
         tier.insert(
             &LocalCopy::new(LocalKey::Integer(key), Some(value.into()), 8, Times::default(), basis),
             || true,
@@ -136,7 +182,7 @@ mod tests {
     }
 
     fn read(tier: &LocalTier<u64>, key: i64) -> Option<u64> {
-        let copy = Lent::into_inner(tier.get(LocalKey::Integer(key))?)?;
+        let copy = tier.get(LocalKey::Integer(key))?;
         copy.touch();
         copy.value.as_deref().copied()
     }

@@ -1,18 +1,16 @@
 //! A hash table that is read without a lock and written by one thread at a time.
 //!
 //! Concurrent maps lend a value under a guard that cannot cross an `await`, so a hit would have to
-//! clone an `Arc`, and every core would fight over a hot key's count. An `ArcSwap` slot lends its
-//! value for as long as the caller likes, and notes the loan in memory of the reading thread.
+//! clone an `Arc`. A [`Slot`] lends its value for as long as the caller likes.
 
-use super::{LocalCopy, LocalKey};
-use arc_swap::{ArcSwapOption, Guard};
+use super::{
+    Lent, LocalCopy, LocalKey,
+    slot::{Retired, Slot},
+};
 use std::sync::{
     Arc, OnceLock,
     atomic::{AtomicU64, AtomicUsize, Ordering},
 };
-
-/// A borrowed copy. Never `None`.
-pub(crate) type Lent<V> = Guard<Option<Arc<LocalCopy<V>>>>;
 
 const SLOTS: usize = 7;
 /// The table doubles when buckets hold this many on average.
@@ -26,7 +24,7 @@ struct Bucket<V> {
     /// A byte of hash for each slot (zero if it is empty), then a count of the copies that found
     /// this bucket full and went further.
     marks: AtomicU64,
-    slots: [ArcSwapOption<LocalCopy<V>>; SLOTS],
+    slots: [Slot<LocalCopy<V>>; SLOTS],
 }
 
 #[inline]
@@ -69,14 +67,15 @@ impl<V> Table<V> {
     }
 
     /// The copy, how many buckets come before its own, and its slot.
-    #[inline(always)]
+    #[inline(never)]
     fn find(&self, hash: u64, key: LocalKey) -> Option<(Lent<V>, usize, usize)> {
         let buckets = self.buckets();
         for (distance, bucket) in probe(buckets, hash).enumerate() {
             let marks = bucket.marks.load(Ordering::Acquire);
             for slot in slots_marked(marks, mark_of(hash)) {
-                let lent = bucket.slots.get(slot)?.load();
-                if lent.as_ref().is_some_and(|copy| copy.key() == key) {
+                if let Some(lent) = bucket.slots.get(slot)?.lend()
+                    && lent.key() == key
+                {
                     return Some((lent, distance, slot));
                 }
             }
@@ -90,30 +89,50 @@ impl<V> Table<V> {
     /// May miss a copy while the table grows, unless the caller is the writer.
     #[inline(always)]
     pub fn get(&self, hash: u64, key: LocalKey) -> Option<Lent<V>> {
+        // Nearly always, the first slot with its mark in its own bucket.
+        let home = probe(self.buckets(), hash).next()?;
+        let marks = home.marks.load(Ordering::Acquire);
+        match slots_marked(marks, mark_of(hash)).next() {
+            Some(slot) => {
+                if let Some(lent) = home.slots.get(slot)?.lend()
+                    && lent.key() == key
+                {
+                    return Some(lent);
+                }
+            }
+            None if marks < SPILL => return None,
+            None => {}
+        }
         self.find(hash, key).map(|(lent, ..)| lent)
     }
+}
 
-    /// Returns the copy that this one replaces. For the writer only.
+/// The writer's side. Only one thread at a time can have the tier's `Retired` list.
+impl<V> Table<V> {
+    /// Returns the copy that this one replaces.
     pub fn insert(
         &self,
         copy: Arc<LocalCopy<V>>,
         hash_of: impl Fn(LocalKey) -> u64,
+        retired: &mut Retired<LocalCopy<V>>,
     ) -> Option<Arc<LocalCopy<V>>> {
         let hash = hash_of(copy.key());
         if let Some((_, distance, slot)) = self.find(hash, copy.key()) {
-            return probe(self.buckets(), hash).nth(distance)?.slots[slot].swap(Some(copy));
+            return probe(self.buckets(), hash).nth(distance)?.slots[slot]
+                .replace(Some(copy), retired);
         }
         if self.len.fetch_add(1, Ordering::Relaxed) >= self.buckets().len() * FILL {
-            self.grow(hash_of);
+            self.grow(hash_of, retired);
         }
-        let buckets = self.buckets();
-        let (bucket, slot) = reserve(buckets.len(), |at| &buckets[at].marks, hash);
-        buckets[bucket].slots[slot].store(Some(copy));
-        None
+        free_slot(self.buckets(), hash).replace(Some(copy), retired)
     }
 
-    /// For the writer only.
-    pub fn remove(&self, hash: u64, key: LocalKey) -> Option<Arc<LocalCopy<V>>> {
+    pub fn remove(
+        &self,
+        hash: u64,
+        key: LocalKey,
+        retired: &mut Retired<LocalCopy<V>>,
+    ) -> Option<Arc<LocalCopy<V>>> {
         let (_, distance, slot) = self.find(hash, key)?;
         let mut path = probe(self.buckets(), hash);
         for passed in path.by_ref().take(distance) {
@@ -122,32 +141,21 @@ impl<V> Table<V> {
         let bucket = path.next()?;
         bucket.marks.fetch_and(!(0xff << (8 * slot)), Ordering::Release);
         self.len.fetch_sub(1, Ordering::Relaxed);
-        bucket.slots[slot].swap(None)
+        bucket.slots[slot].replace(None, retired)
     }
 
-    fn grow(&self, hash_of: impl Fn(LocalKey) -> u64) {
+    fn grow(&self, hash_of: impl Fn(LocalKey) -> u64, retired: &mut Retired<LocalCopy<V>>) {
         let old = self.buckets();
         let size = if old.is_empty() { 0 } else { self.current.load(Ordering::Relaxed) + 1 };
-        // A store to a slot visits every thread's loans, so slots are made with their copies.
-        let marks: Vec<AtomicU64> = (0..1 << size).map(|_| 0.into()).collect();
-        let mut copies: Vec<[Option<_>; SLOTS]> =
-            marks.iter().map(|_| Default::default()).collect();
-        let occupied = || {
-            old.iter()
-                .flat_map(|bucket| &bucket.slots)
-                .filter_map(|slot| Some((slot, slot.load_full()?)))
-        };
-        for (_, copy) in occupied() {
-            let (bucket, slot) = reserve(marks.len(), |at| &marks[at], hash_of(copy.key()));
-            copies[bucket][slot] = Some(copy);
+        let new = self.sizes[size].get_or_init(|| {
+            (0..1 << size).map(|_| Bucket { marks: 0.into(), slots: Default::default() }).collect()
+        });
+        let old_slots = || old.iter().flat_map(|bucket| &bucket.slots);
+        for copy in old_slots().filter_map(Slot::lend) {
+            free_slot(new, hash_of(copy.key())).replace(Some(copy.to_arc()), retired);
         }
-        let bucket = |(marks, copies): (_, [_; SLOTS])| Bucket {
-            marks,
-            slots: copies.map(ArcSwapOption::new),
-        };
-        self.sizes[size].get_or_init(|| marks.into_iter().zip(copies).map(bucket).collect());
         self.current.store(size, Ordering::Release);
-        occupied().for_each(|(slot, _)| slot.store(None));
+        old_slots().for_each(|slot| _ = slot.replace(None, retired));
     }
 }
 
@@ -163,18 +171,13 @@ fn position(buckets: usize, hash: u64, distance: usize) -> usize {
 }
 
 /// Marks the first free slot on the hash's path. The table is never full.
-fn reserve<'a>(
-    buckets: usize,
-    marks_at: impl Fn(usize) -> &'a AtomicU64,
-    hash: u64,
-) -> (usize, usize) {
+fn free_slot<V>(buckets: &[Bucket<V>], hash: u64) -> &Slot<LocalCopy<V>> {
     let mut distance = 0;
     loop {
-        let at = position(buckets, hash, distance);
-        let marks = marks_at(at);
+        let Bucket { marks, slots } = &buckets[position(buckets.len(), hash, distance)];
         if let Some(slot) = slots_marked(marks.load(Ordering::Relaxed), 0).next() {
             marks.fetch_or(mark_of(hash) << (8 * slot), Ordering::Release);
-            return (at, slot);
+            return &slots[slot];
         }
         count_spill(marks, SPILL);
         distance += 1;

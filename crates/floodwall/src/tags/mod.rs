@@ -13,30 +13,29 @@ use crate::{
 };
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use std::sync::{
-    Arc, Weak,
-    atomic::{AtomicI64, Ordering},
-};
+use std::sync::{Arc, Weak};
 use tokens::Record;
 
 /// This process's copy of a tag. The local copies of entries point at it, so one store revokes
 /// them all.
 pub(crate) struct Tag {
-    until: AtomicI64,
+    own: Arc<Trust>,
     link: Option<Arc<Trust>>,
     /// It mirrors nothing in Redis, and knows only of this process's invalidations.
     pub is_local: bool,
 }
 
 impl Tag {
-    #[inline]
-    pub fn until(&self) -> Micros {
-        let until = self.until.load(Ordering::Acquire);
-        self.link.as_ref().map_or(until, |link| until.min(link.until()))
+    pub fn trusts(&self) -> impl Iterator<Item = &Arc<Trust>> {
+        std::iter::once(&self.own).chain(&self.link)
+    }
+
+    fn holds_at(&self, now: Micros) -> bool {
+        self.trusts().all(|trust| now < trust.until())
     }
 
     fn set(&self, until: Micros) {
-        self.until.store(until, Ordering::Release);
+        self.own.set(until);
     }
 }
 
@@ -87,8 +86,7 @@ impl TagTable {
         let tag = |name: &Name| {
             let slot = slots.slot(name);
             slot.local.upgrade().unwrap_or_else(|| {
-                let tag =
-                    Arc::new(Tag { until: AtomicI64::new(ENDLESS), link: None, is_local: true });
+                let tag = Arc::new(Tag { own: Trust::new(ENDLESS), link: None, is_local: true });
                 slot.local = Arc::downgrade(&tag);
                 tag
             })
@@ -97,7 +95,7 @@ impl TagTable {
     }
 
     fn trusted(&self, name: &[u8], now: Micros) -> Option<(Arc<Tag>, Record)> {
-        self.0.lock().by_name.get(name)?.shared().filter(|(tag, _)| now < tag.until())
+        self.0.lock().by_name.get(name)?.shared().filter(|(tag, _)| tag.holds_at(now))
     }
 
     /// Copies what Redis just said of a tag, unless news of it came meanwhile.
@@ -127,7 +125,7 @@ impl TagTable {
             }
             replaced => {
                 replaced.inspect(|(tag, _)| tag.set(REVOKED));
-                Arc::new(Tag { until: AtomicI64::new(until), link: link.cloned(), is_local: false })
+                Arc::new(Tag { own: Trust::new(until), link: link.cloned(), is_local: false })
             }
         };
         tag.set(until);

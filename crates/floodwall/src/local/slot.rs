@@ -1,0 +1,316 @@
+//! A shared pointer that is lent without a locked instruction: hazard pointers (Michael, 2004).
+//!
+//! Cloning an `Arc` makes every core fight over a hot key's count, and any locked instruction keeps
+//! the processor from overlapping the cache misses of one hit with the next. `docs/performance.md`
+//! has the measured gain. This is the crate's only `unsafe` code.
+//!
+//! # Why it is sound
+//! A slot owns one strong count of its value, and passes it to a [`Retired`] list when the value is
+//! replaced. The list gives up that count only if no thread's note names the value.
+//!
+//! - A reader writes a note, passes a barrier, and checks that the slot still holds the value.
+//! - A writer empties the slot, passes a barrier, and reads every note.
+//!
+//! The barriers order the two, so either the reader sees that the value is gone and does not touch
+//! it, or the writer sees the note and keeps it. On Linux the writer's `membarrier` runs a full
+//! barrier on every thread, and the reader's need only bind the compiler.
+
+#![allow(unsafe_code)]
+
+use parking_lot::Mutex;
+use std::{
+    cell::Cell,
+    marker::PhantomData,
+    mem::ManuallyDrop,
+    ops::Deref,
+    ptr::{self, NonNull},
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicPtr, Ordering, compiler_fence, fence},
+    },
+};
+
+/// Only its own thread writes an address into a note. Whoever holds the loan clears it.
+type Note = AtomicPtr<()>;
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Notes {
+    lasting: [Note; 7],
+    /// For taking a count when the others are all in use.
+    brief: Note,
+}
+
+/// Every record of notes there has been, and whether a thread has it now. They are never freed,
+/// since a loan can outlive the thread that made it.
+static NOTES: Mutex<Vec<(&'static Notes, bool)>> = Mutex::new(Vec::new());
+
+/// One thread's sole right to write addresses into a record.
+struct Claim(&'static Notes);
+
+thread_local! {
+    static CLAIM: Claim = Claim::new();
+    /// Into the claimed record. It has no destructor, so reading it needs no check.
+    static FIRST_NOTE: Cell<Option<&'static Note>> = const { Cell::new(None) };
+}
+
+impl Claim {
+    fn new() -> Self {
+        let mut all = NOTES.lock();
+        let free = all.iter().position(|(_, claimed)| !claimed).unwrap_or_else(|| {
+            all.push((Box::leak(Box::default()), false));
+            all.len() - 1
+        });
+        let (notes, claimed) = &mut all[free];
+        *claimed = true;
+        FIRST_NOTE.set(Some(&notes.lasting[0]));
+        Self(notes)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        FIRST_NOTE.set(None);
+        NOTES
+            .lock()
+            .iter_mut()
+            .filter(|(notes, _)| ptr::eq(*notes, self.0))
+            .for_each(|(_, claimed)| *claimed = false);
+    }
+}
+
+/// Values that were still on loan when their list was dropped.
+static ORPHANS: Mutex<Vec<Arc<dyn Send + Sync>>> = Mutex::new(Vec::new());
+static ONE_SIDED: LazyLock<bool> = LazyLock::new(|| barrier_on_every_thread(true));
+
+#[cfg(target_os = "linux")]
+fn barrier_on_every_thread(register: bool) -> bool {
+    use rustix::thread::{MembarrierCommand::*, membarrier};
+    membarrier(if register { RegisterPrivateExpedited } else { PrivateExpedited }).is_ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn barrier_on_every_thread(_register: bool) -> bool {
+    false
+}
+
+pub(super) struct Slot<T>(AtomicPtr<T>, PhantomData<Arc<T>>);
+
+impl<T> Default for Slot<T> {
+    fn default() -> Self {
+        Self(AtomicPtr::default(), PhantomData)
+    }
+}
+
+impl<T> Slot<T> {
+    /// `None` if it is empty.
+    #[inline(always)]
+    pub fn lend(&self) -> Option<Lent<T>> {
+        match FIRST_NOTE.get() {
+            Some(note) if note.load(Ordering::Acquire).is_null() => self.lend_on(note),
+            _ => self.lend_on_another(),
+        }
+    }
+
+    #[inline(never)]
+    fn lend_on_another(&self) -> Option<Lent<T>> {
+        let lend = |Claim(notes): &Claim| match notes
+            .lasting
+            .iter()
+            .find(|note| note.load(Ordering::Acquire).is_null())
+        {
+            Some(note) => self.lend_on(note),
+            None => self.lend_on(&notes.brief).map(|lent| lent.to_arc().into()),
+        };
+        // A thread that is running its last destructors claims notes for just this call.
+        CLAIM.try_with(lend).unwrap_or_else(|_| lend(&Claim::new()))
+    }
+
+    #[inline(always)]
+    fn lend_on(&self, note: &'static Note) -> Option<Lent<T>> {
+        loop {
+            let seen = self.0.load(Ordering::Relaxed);
+            note.store(seen.cast(), Ordering::Release);
+            if *ONE_SIDED {
+                compiler_fence(Ordering::SeqCst)
+            } else {
+                fence(Ordering::SeqCst)
+            }
+            // This is the pointer to use: the address may have been freed and reused in between.
+            let current = self.0.load(Ordering::Acquire);
+            if current == seen {
+                return NonNull::new(current).map(|value| Lent {
+                    value,
+                    note: Some(note),
+                    owns: PhantomData,
+                });
+            }
+        }
+    }
+
+    /// Returns what it held. A slot that is dropped full leaks its value.
+    pub fn replace(&self, new: Option<Arc<T>>, retired: &mut Retired<T>) -> Option<Arc<T>> {
+        let new = new.map_or(ptr::null_mut(), |new| Arc::into_raw(new).cast_mut());
+        let old = NonNull::new(self.0.swap(new, Ordering::AcqRel))?;
+        // SAFETY: it came from `Arc::into_raw` above, and the swap took the slot's count with it.
+        let old = unsafe { Arc::from_raw(old.as_ptr()) };
+        retired.values.push(old.clone());
+        Some(old)
+    }
+}
+
+/// A value that stays alive for as long as this does, on any thread.
+pub(crate) struct Lent<T> {
+    value: NonNull<T>,
+    /// With no note, this owns a strong count.
+    note: Option<&'static Note>,
+    owns: PhantomData<Arc<T>>,
+}
+
+// SAFETY: it gives shared access and may drop the value, exactly as an `Arc` does.
+unsafe impl<T: Send + Sync> Send for Lent<T> {}
+// SAFETY: as above.
+unsafe impl<T: Send + Sync> Sync for Lent<T> {}
+
+impl<T> Lent<T> {
+    pub fn to_arc(&self) -> Arc<T> {
+        // SAFETY: the pointer is from `Arc::into_raw`, and a count is held for as long as `self`
+        // lives. `ManuallyDrop` leaves that count alone.
+        Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(self.value.as_ptr()) }))
+    }
+}
+
+impl<T> From<Arc<T>> for Lent<T> {
+    #[inline]
+    fn from(value: Arc<T>) -> Self {
+        // SAFETY: an `Arc` is never null.
+        let value = unsafe { NonNull::new_unchecked(Arc::into_raw(value).cast_mut()) };
+        Self { value, note: None, owns: PhantomData }
+    }
+}
+
+impl<T> Deref for Lent<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: our own count or our note keeps it alive.
+        unsafe { self.value.as_ref() }
+    }
+}
+
+impl<T> Drop for Lent<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        match self.note {
+            Some(note) => note.store(ptr::null_mut(), Ordering::Release),
+            // SAFETY: with no note, the count is ours.
+            None => drop(unsafe { Arc::from_raw(self.value.as_ptr()) }),
+        }
+    }
+}
+
+/// Values that have left their slots, and may still be on loan.
+pub(super) struct Retired<T> {
+    values: Vec<Arc<T>>,
+    /// Made where `T`'s bounds are known, so that no struct has to repeat them.
+    as_orphan: fn(Arc<T>) -> Arc<dyn Send + Sync>,
+}
+
+impl<T: Send + Sync + 'static> Default for Retired<T> {
+    fn default() -> Self {
+        Self { values: Vec::new(), as_orphan: |value| value }
+    }
+}
+
+impl<T> Retired<T> {
+    pub fn len(&self) -> usize {
+        self.values.len()
+    }
+
+    /// Lets go of those that are not on loan. It interrupts every running thread, so call it for
+    /// many at a time.
+    pub fn release(&mut self) {
+        // Taken before the barrier, like everything that the notes are checked against.
+        let mut orphans = std::mem::take(&mut *ORPHANS.lock());
+        fence(Ordering::SeqCst);
+        if !*ONE_SIDED || barrier_on_every_thread(false) {
+            let records = NOTES.lock().clone();
+            let notes =
+                records.iter().flat_map(|(notes, _)| notes.lasting.iter().chain([&notes.brief]));
+            let mut on_loan: Vec<_> = notes
+                .map(|note| note.load(Ordering::Acquire).addr())
+                .filter(|&address| address != 0)
+                .collect();
+            on_loan.sort_unstable();
+            self.values.retain(|value| on_loan.binary_search(&Arc::as_ptr(value).addr()).is_ok());
+            orphans.retain(|value| on_loan.binary_search(&Arc::as_ptr(value).addr()).is_ok());
+        }
+        self.values.shrink_to(1024);
+        ORPHANS.lock().append(&mut orphans);
+    }
+}
+
+impl<T> Drop for Retired<T> {
+    fn drop(&mut self) {
+        self.release();
+        ORPHANS.lock().extend(self.values.drain(..).map(self.as_orphan));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::sync::atomic::AtomicU64;
+
+    /// Spoils itself when dropped, so that a reader who is too late notices.
+    struct Canary(AtomicU64);
+
+    impl Drop for Canary {
+        fn drop(&mut self) {
+            self.0.store(0, Ordering::SeqCst);
+        }
+    }
+
+    #[test]
+    fn a_loan_outlives_its_slot_its_list_and_its_thread() {
+        let (slot, mut retired, value) = (Slot::default(), Retired::default(), Arc::new(7));
+        let watch = Arc::downgrade(&value);
+        slot.replace(Some(value), &mut retired);
+        let lend = || Vec::from_iter((0..20).filter_map(|_| slot.lend()));
+        let mut loans = std::thread::scope(|scope| scope.spawn(lend).join().unwrap());
+        assert!(loans.len() == 20 && loans.iter().all(|loan| **loan == 7));
+        loans.retain(|loan| loan.note.is_some());
+        slot.replace(None, &mut retired);
+        drop(retired);
+        assert_eq!(watch.strong_count(), usize::from(!loans.is_empty()));
+        drop(loans);
+        // Another test's release may have the orphans in hand.
+        while watch.strong_count() > 0 {
+            Retired::<u8>::default().release();
+        }
+    }
+
+    #[test]
+    fn no_value_is_dropped_under_a_reader() {
+        let (slot, mut retired) = (Slot::<Canary>::default(), Retired::default());
+        slot.replace(Some(Arc::new(Canary(1.into()))), &mut retired);
+        std::thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| {
+                    while let Some(loan) = slot.lend() {
+                        let first = loan.0.load(Ordering::Relaxed);
+                        assert!(
+                            first != 0 && (0..20).all(|_| loan.0.load(Ordering::Relaxed) == first)
+                        );
+                    }
+                });
+            }
+            for version in 2..20_000 {
+                slot.replace(Some(Arc::new(Canary(version.into()))), &mut retired);
+                retired.release();
+            }
+            slot.replace(None, &mut retired);
+        });
+    }
+}
