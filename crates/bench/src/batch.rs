@@ -19,7 +19,7 @@ pub fn rows(bench: &Bench) -> Result<()> {
             let subject = Subject::<u64>::connect(
                 url,
                 &database,
-                Settings::LocalTierOff,
+                Settings::LocalBytes(0),
                 bench.scale.timeouts,
             )
             .await?;

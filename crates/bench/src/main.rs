@@ -3,27 +3,39 @@
 //! To add a row, call [`harness::Bench::row`] with one contender for Floodwall and one for each peer.
 
 mod batch;
+mod gateway;
 mod harness;
 mod local_hit;
 mod memory;
 mod peers;
 mod reader;
 mod redis_hit;
+mod replay;
 mod shop;
 mod stampede;
 mod subject;
+mod wide;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
 
 use harness::{Bench, Scale};
 
-/// Measures Floodwall beside its peers and prints a Markdown table. Needs redis-server.
+/// Measures Floodwall beside its peers and prints a Markdown table. Needs redis-server, and for
+/// gateway-hit also wrk, nginx and Varnish.
 #[derive(Parser)]
 struct Args {
-    /// Run only the rows whose name contains one of these, such as local-hit, redis-hit, cold-keys, stampede or zipf
+    /// Run only the rows whose name contains one of these, such as local-hit, redis-hit, cold-keys, stampede, gateway-hit or zipf
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
+
+    /// Also replay this access log, which has one key a line
+    #[arg(long = "trace", value_name = "FILE")]
+    traces: Vec<std::path::PathBuf>,
+
+    /// Instead of the peers' table, time every verb under changing conditions
+    #[arg(long, conflicts_with_all = ["filters", "traces"])]
+    wide: bool,
 
     /// Run on tiny sizes, to check that everything works. The times mean nothing
     #[arg(long)]
@@ -50,12 +62,21 @@ fn main() -> Result<()> {
     }
 
     let scale = if args.quick { Scale::QUICK } else { Scale::FULL };
+    if args.wide {
+        runtime.block_on(wide::print(scale))?;
+        return memory::print_extremes(scale);
+    }
     let bench = Bench::new(runtime, scale, &args.filters);
     local_hit::rows(&bench)?;
     redis_hit::rows(&bench)?;
     batch::rows(&bench)?;
     stampede::rows(&bench)?;
+    replay::rows(&bench, &args.traces)?;
     memory::rows(&bench)?;
+    // These need more programs and a build, so a quick run takes them only by name.
+    if !args.quick || !args.filters.is_empty() {
+        gateway::rows(&bench)?;
+    }
     ensure!(
         bench.ran_a_row(),
         "no row's name contains any of {:?}: try local-hit, redis-hit, cold-keys or stampede",

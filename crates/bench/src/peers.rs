@@ -3,6 +3,7 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -21,9 +22,11 @@ const CAPACITY: usize = 200_000;
 
 pub type Moka<K> = moka::future::Cache<K, Arc<Shop>, RandomState>;
 
-fn empty_moka<K: ShopKey>() -> Moka<K> {
+pub fn empty_moka<K: ShopKey, V: Clone + Send + Sync + 'static>(
+    capacity: u64,
+) -> moka::future::Cache<K, V, RandomState> {
     moka::future::Cache::builder()
-        .max_capacity(CAPACITY as u64)
+        .max_capacity(capacity)
         .time_to_live(TTL)
         .build_with_hasher(RandomState::default())
 }
@@ -33,7 +36,7 @@ fn shops<K: ShopKey>(count: u64) -> impl Iterator<Item = (K, Arc<Shop>)> {
 }
 
 pub async fn filled_moka<K: ShopKey>(count: u64) -> Moka<K> {
-    let cache = empty_moka();
+    let cache = empty_moka(CAPACITY as u64);
     for (key, shop) in shops(count) {
         cache.insert(key, shop).await;
     }
@@ -184,19 +187,36 @@ impl Reader<u64> for Recipe {
 pub struct MokaRecipe {
     local: Moka<u64>,
     recipe: Recipe,
+    fetches: Arc<AtomicUsize>,
 }
 
 impl MokaRecipe {
     pub const NAME: &str = "moka + recipe";
 
     pub async fn connect(url: &str, database: &Arc<Database>) -> Result<Self> {
-        Ok(Self { local: empty_moka(), recipe: Recipe::connect(url, database).await? })
+        Self::with_room_for(CAPACITY as u64, url, database).await
+    }
+
+    pub async fn with_room_for(keys: u64, url: &str, database: &Arc<Database>) -> Result<Self> {
+        Ok(Self {
+            local: empty_moka(keys),
+            recipe: Recipe::connect(url, database).await?,
+            fetches: Arc::default(),
+        })
+    }
+
+    /// Reads that went to Redis.
+    pub fn fetches(&self) -> usize {
+        self.fetches.load(Relaxed)
     }
 }
 
 impl Reader<u64> for MokaRecipe {
     async fn read(&mut self, id: &u64) -> Result<impl Deref<Target = Shop>> {
-        let fetch = async { self.recipe.get(*id).await.map(Arc::new) };
+        let fetch = async {
+            self.fetches.fetch_add(1, Relaxed);
+            self.recipe.get(*id).await.map(Arc::new)
+        };
         self.local.try_get_with(*id, fetch).await.map_err(|error| anyhow!(error))
     }
 }

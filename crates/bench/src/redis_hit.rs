@@ -21,7 +21,7 @@ pub fn rows(bench: &Bench) -> Result<()> {
         first_read(bench, tasks)?;
     }
     for (codec, settings) in [
-        ("default-codec", Settings::LocalTierOff),
+        ("default-codec", Settings::LocalBytes(0)),
         ("postcard", Settings::LocalTierOffWithPostcard),
     ] {
         for tasks in [1, 64, 512] {

@@ -24,7 +24,7 @@ pub enum Timeouts {
 #[derive(Clone, Copy)]
 pub enum Settings {
     Default,
-    LocalTierOff,
+    LocalBytes(usize),
     LocalTierOffWithPostcard,
 }
 
@@ -60,7 +60,7 @@ impl<K: ShopKey> Subject<K> {
         let (cache, database) = (wall.cache::<K, Shop>("shop"), database.clone());
         let cache = match settings {
             Settings::Default => cache.loader_with(database, load),
-            Settings::LocalTierOff => cache.local_max_bytes(0).loader_with(database, load),
+            Settings::LocalBytes(bytes) => cache.local_max_bytes(bytes).loader_with(database, load),
             Settings::LocalTierOffWithPostcard => {
                 cache.local_max_bytes(0).codec(codec::Postcard).loader_with(database, load)
             }

@@ -44,6 +44,7 @@ fn a_quick_run_prints_every_row_and_a_stampede_loads_once() {
         ("cold-keys/", "moka + recipe", 1),
         ("get-many/", "MGET + MessagePack", 1),
         ("memory/warm-up", "a tenth of the keys", 1),
+        ("memory/small-entry", "moka", 1),
         ("stampede/", "recipe", 3),
         ("stampede/", "moka + recipe", 3),
     ] {
@@ -78,4 +79,23 @@ fn a_filter_that_selects_nothing_names_the_groups() {
         String::from_utf8_lossy(&output.stderr)
             .contains("try local-hit, redis-hit, cold-keys or stampede")
     );
+}
+
+#[test]
+fn a_trace_is_replayed_with_room_for_a_tenth_of_its_keys() {
+    let path = format!("{}/skewed.txt", env!("CARGO_TARGET_TMPDIR"));
+    // Every other request is for one key, and the rest never repeat.
+    let lines: Vec<_> = (0..2000).map(|line| format!("key-{}", line % 2 * line)).collect();
+    std::fs::write(&path, lines.join("\r\n")).unwrap();
+    let hits = table(&["replay", "--trace", &path]).pop().unwrap();
+    assert!((30.0..=50.0).contains(&hits.floodwall) && hits.peer_figure <= 50.0, "{hits:?}");
+}
+
+#[test]
+fn the_wide_table_has_a_figure_for_every_verb_that_applies() {
+    let output = bench(&["--wide"]);
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let text = String::from_utf8(output.stdout).unwrap();
+    let figures = text.split('|').filter(|cell| cell.trim().parse::<f64>().is_ok()).count();
+    assert_eq!((figures, text.matches("n/a").count()), (86, 4), "{text}");
 }
