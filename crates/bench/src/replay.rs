@@ -51,47 +51,57 @@ fn row(bench: &Bench, path: &Path) -> Result<()> {
             subject.close().await;
             anyhow::Ok(stats.local_bytes / stats.local_entries)
         })?;
-        let share =
-            move |hits: usize, requests: &[u64]| 100.0 * hits as f64 / requests.len() as f64;
-        let ours = (url.to_owned(), database, requests);
+        let (url, settings) = (url.to_owned(), Settings::LocalBytes(room as usize * bytes_a_key));
+        let ours = (url, database, requests);
         let theirs = ours.clone();
-        let floodwall = async move || {
+        let floodwall = async move |tasks| {
             let (url, database, requests) = &ours;
-            let settings = Settings::LocalBytes(room as usize * bytes_a_key);
             let subject = Subject::connect(url, database, settings, timeouts).await?;
-            let rate = replay(&subject.cache, requests).await?;
+            let rate = replay(&subject.cache, requests, tasks).await?;
             let hits = subject.cache.stats().local_hits as usize;
             subject.close().await;
-            database.expect_loads(0).map(|()| [rate, share(hits, requests)])
+            database.expect_loads(0).map(|()| (rate, hits as f64 / requests.len() as f64))
         };
-        let moka = async move || {
+        let moka = async move |tasks| {
             let (url, database, requests) = &theirs;
             let cache = MokaRecipe::with_room_for(room, url, database).await?;
-            let rate = replay(&cache, requests).await?;
+            let rate = replay(&cache, requests, tasks).await?;
             database
                 .expect_loads(0)
-                .map(|()| [rate, share(requests.len() - cache.fetches(), requests)])
+                .map(|()| (rate, 1.0 - cache.fetches() as f64 / requests.len() as f64))
         };
         Ok(vec![
-            Contender::new(subject::NAME, move || bench.runtime.block_on(floodwall())),
-            Contender::new(MokaRecipe::NAME, move || bench.runtime.block_on(moka())),
+            contender(bench, subject::NAME, floodwall),
+            contender(bench, MokaRecipe::NAME, moka),
         ])
     })
 }
 
+/// The hit ratio comes from a run with one task. With more, a read that joins another's trip to Redis is a hit to
+/// moka and a miss to Floodwall.
+fn contender<'a>(
+    bench: &'a Bench,
+    name: &'static str,
+    run: impl AsyncFn(usize) -> Result<(f64, f64)> + 'a,
+) -> Contender<'a, 2> {
+    Contender::new(name, move || {
+        bench.runtime.block_on(async { Ok([run(TASKS).await?.0, 100.0 * run(1).await?.1]) })
+    })
+}
+
 /// Each task takes the next request, so the order is kept as far as concurrency allows.
-async fn replay(reader: &impl Reader<u64>, requests: &Arc<[u64]>) -> Result<f64> {
+async fn replay(reader: &impl Reader<u64>, requests: &Arc<[u64]>, tasks: usize) -> Result<f64> {
     let (next, start) = (Arc::new(AtomicUsize::new(0)), Instant::now());
-    let mut tasks = JoinSet::<Result<()>>::new();
-    for _ in 0..TASKS {
+    let mut running = JoinSet::<Result<()>>::new();
+    for _ in 0..tasks {
         let (mut reader, requests, next) = (reader.clone(), requests.clone(), next.clone());
-        tasks.spawn(async move {
+        running.spawn(async move {
             while let Some(id) = requests.get(next.fetch_add(1, Relaxed)) {
                 reader.read(id).await?.check(*id)?;
             }
             Ok(())
         });
     }
-    tasks.join_all().await.into_iter().collect::<Result<()>>()?;
+    running.join_all().await.into_iter().collect::<Result<()>>()?;
     Ok(requests.len() as f64 / start.elapsed().as_secs_f64() / 1000.0)
 }
