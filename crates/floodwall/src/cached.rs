@@ -34,33 +34,46 @@ pub struct Meta {
 ///
 /// Its own functions are called as `Cached::meta(&shop)`, so that they shadow no method of `V`.
 pub struct Cached<V> {
-    /// Always has a value.
-    copy: Lent<V>,
-    read_at: Micros,
+    holder: Holder<V>,
+    age: Micros,
     source: Source,
     stale: bool,
+}
+
+enum Holder<V> {
+    /// A local hit. The copy always has a value.
+    Lent(Lent<V>),
+    Shared(Arc<V>),
 }
 
 impl<V> Cached<V> {
     /// `None` if the copy is a remembered absence.
     #[inline]
-    pub(crate) fn new(copy: Lent<V>, source: Source, stale: bool, read_at: Micros) -> Option<Self> {
+    pub(crate) fn lent(copy: Lent<V>, now: Micros) -> Option<Self> {
         copy.value.as_ref()?;
-        Some(Self { copy, read_at, source, stale })
+        Some(Self {
+            age: now - copy.loaded_at,
+            holder: Holder::Lent(copy),
+            source: Source::Local,
+            stale: false,
+        })
+    }
+
+    pub(crate) fn shared(value: Arc<V>, source: Source, stale: bool, age: Micros) -> Self {
+        Self { holder: Holder::Shared(value), age, source, stale }
     }
 
     #[inline]
     fn value(&self) -> &Arc<V> {
-        self.copy.value.as_ref().expect("`Cached::new` accepts only a copy with a value")
+        match &self.holder {
+            Holder::Lent(copy) => copy.value.as_ref().expect("only a copy with a value is lent"),
+            Holder::Shared(value) => value,
+        }
     }
 
     /// The value's source, age and staleness.
     pub fn meta(this: &Self) -> Meta {
-        Meta {
-            source: this.source,
-            age: duration(this.read_at - this.copy.loaded_at),
-            stale: this.stale,
-        }
+        Meta { source: this.source, age: duration(this.age), stale: this.stale }
     }
 
     /// The value, shared with the cache.
@@ -94,7 +107,7 @@ impl<V> AsRef<V> for Cached<V> {
 
 impl<V> Clone for Cached<V> {
     fn clone(&self) -> Self {
-        Self { copy: self.copy.to_arc().into(), ..*self }
+        Self { holder: Holder::Shared(self.value().clone()), ..*self }
     }
 }
 

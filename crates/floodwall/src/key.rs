@@ -55,11 +55,16 @@ impl KeyWriter {
         self
     }
 
-    fn escaped(&mut self, part: &[u8]) {
+    #[inline]
+    fn separate(&mut self) {
         if self.parts > 0 {
             self.text.push(b':');
         }
         self.parts += 1;
+    }
+
+    fn escaped(&mut self, part: &[u8]) {
+        self.separate();
         // One byte past the limit is enough to refuse the key.
         let room = self.limit.saturating_sub(self.text.len()).saturating_add(1);
         for &byte in part.iter().take(room) {
@@ -97,7 +102,8 @@ macro_rules! integer_keys {
     ($($integer:ty)*) => {$(
         impl Key for $integer {
             fn write(&self, parts: &mut KeyWriter) {
-                parts.escaped(itoa::Buffer::new().format(*self).as_bytes());
+                parts.separate();
+                parts.text.extend_from_slice(itoa::Buffer::new().format(*self).as_bytes());
             }
 
             #[inline]

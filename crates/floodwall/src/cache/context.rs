@@ -63,7 +63,7 @@ impl Context {
             outwaits_redis: wall
                 .redis
                 .as_ref()
-                .is_some_and(|redis| policy.wait_timeout >= 3 * redis.timeout()),
+                .is_some_and(|redis| policy.wait_timeout >= 3 * redis.longest_wait()),
             wall,
             name,
             entry_prefix: clear_tag.iter().copied().chain(*b":").collect(),

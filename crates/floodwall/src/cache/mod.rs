@@ -99,14 +99,16 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Cache<K, 
     where
         Q: Key + ToOwned<Owned = K> + ?Sized + 'k,
     {
-        let mut rest = Vec::new();
+        let keys = keys.into_iter();
+        let mut rest =
+            Vec::with_capacity(if self.core.local.is_on() { 0 } else { keys.size_hint().0 });
         let hit = |(place, key): (usize, &Q)| {
             self.core.hit(key).unwrap_or_else(|| {
                 rest.push((place, key.to_owned()));
                 None
             })
         };
-        let mut found: Vec<_> = keys.into_iter().enumerate().map(hit).collect();
+        let mut found: Vec<_> = keys.enumerate().map(hit).collect();
         if !rest.is_empty() {
             Box::pin(self.core.read_many(&rest, &mut found)).await?;
         }

@@ -6,6 +6,7 @@ use crate::{
     cached::{Cached, Source},
     clock::{Clock, Micros, duration},
     coherence::Mark,
+    entry::Times,
     error::Error,
     filter::KeyHash,
     flight::{Answer, Member, Waiter, Want, inside_loader, launch},
@@ -57,7 +58,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         }
         copy.touch();
         self.cache.counters.read(Count::LocalHit, key);
-        Some(Cached::new(copy, Source::Local, false, now))
+        Some(Cached::lent(copy, now))
     }
 
     /// `want` is `None` for a read that never loads.
@@ -152,7 +153,8 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
     ) -> Result<Start<V>, Error> {
         self.ensure_open()?;
         let (counters, local_key) = (&self.cache.counters, address.local_key());
-        if let Some(copy) = self.local.get(local_key).map(|lent| lent.to_arc())
+        if self.local.is_on()
+            && let Some(copy) = self.local.get(local_key).map(|lent| lent.to_arc())
             && let now = self.cache.now()
             && now < copy.basis.until()
             && let standing @ (Standing::Fresh | Standing::Due | Standing::Stale) =
@@ -229,33 +231,49 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         address: &Address,
         sighting: &Sighting,
     ) -> Result<Found<V>, Miss> {
-        const WORTH_SHARING: usize = 2048;
         let (reply, now) = (&sighting.reply, sighting.now);
         let leased = sighting.header.is_some_and(|header| header.leased_until(now).is_some());
-        // Another caller of the same batch may have decoded it by now.
-        let decoded_already = |loaded_at| {
-            reply.bytes.filter(|bytes| bytes.len() >= WORTH_SHARING)?;
-            let copy = self.local.get(address.local_key())?.to_arc();
-            (copy.loaded_at >= loaded_at && now < copy.basis.until()).then_some(copy)
-        };
         if let Verdict::Ours(times, standing @ (Standing::Fresh | Standing::Due | Standing::Stale)) =
             sighting.verdict
-            && let Some(copy) =
-                decoded_already(times.loaded_at).or_else(|| self.decode(address, sighting, times))
+            && let Some(value) = self.value_of(address, sighting, times)
         {
             self.cache.counters.read(Count::RedisHit, address.local_key());
-            self.note(key, address, &copy, Interest::Read);
+            self.note(key, address, times.due_at, value.is_some(), Interest::Read);
             if standing != Standing::Fresh && !leased {
                 self.refresh_in_background(key, address);
             }
-            return Ok(self.hand_out(
-                Answer { copy, source: Source::Redis, stale: standing == Standing::Stale },
-                now,
+            return Ok(self.found(
+                value,
+                Source::Redis,
+                standing == Standing::Stale,
+                now - times.loaded_at,
             ));
         }
         let tracked = matches!(reply.voucher, Voucher::Tracked(_));
         let missing = sighting.from_primary && reply.bytes.is_none();
         Err(Miss { leased, missing: missing.then_some((sighting.mark, reply.offset, tracked)) })
+    }
+
+    /// `None` if it does not decode.
+    fn value_of(
+        &self,
+        address: &Address,
+        sighting: &Sighting,
+        times: Times,
+    ) -> Option<Option<Arc<V>>> {
+        const WORTH_SHARING: usize = 2048;
+        if !self.local.is_on() {
+            return Some(self.decode_value(sighting)?.0);
+        }
+        // Another caller of the same batch may have decoded it by now.
+        if sighting.reply.bytes?.len() >= WORTH_SHARING
+            && let Some(copy) = self.local.get(address.local_key())
+            && copy.loaded_at >= times.loaded_at
+            && sighting.now < copy.basis.until()
+        {
+            return Some(copy.value.clone());
+        }
+        Some(self.decode(address, sighting, times)?.value.clone())
     }
 
     fn refresh_in_background(self: &Arc<Self>, key: &K, address: &Address) {
@@ -359,9 +377,13 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
     }
 
     fn hand_out(&self, Answer { copy, source, stale }: Answer<V>, now: Micros) -> Found<V> {
+        self.found(copy.value.clone(), source, stale, now - copy.loaded_at)
+    }
+
+    fn found(&self, value: Option<Arc<V>>, source: Source, stale: bool, age: Micros) -> Found<V> {
         if stale {
             self.cache.counters.add(Count::Stale);
         }
-        Cached::new(copy.into(), source, stale, now)
+        Some(Cached::shared(value?, source, stale, age))
     }
 }

@@ -9,7 +9,6 @@ use crate::{
     clock::{MILLISECOND, Micros, SECOND, duration},
     flight::launch,
     key::Name,
-    local::LocalCopy,
 };
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -49,14 +48,21 @@ impl<K> Schedule<K> {
 
 impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V> {
     /// Called for each copy that comes from Redis or the loader.
-    pub fn note(&self, key: &K, address: &Address, copy: &LocalCopy<V>, interest: Interest) {
+    pub fn note(
+        &self,
+        key: &K,
+        address: &Address,
+        due_at: Micros,
+        exists: bool,
+        interest: Interest,
+    ) {
         let Some(interval) = self.cache.policy.refresh_every else { return };
         let (mut keys, now) = (self.schedule.0.lock(), self.cache.now());
         let is_new = !keys.contains_key(&address.name);
         // Junk keys must not take the place of real ones.
         if is_new
             && interest != Interest::None
-            && copy.value.is_some()
+            && exists
             && keys.len() < self.cache.policy.max_refresh_keys
         {
             keys.insert(
@@ -72,7 +78,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         }
         let Some(scheduled) = keys.get_mut(&address.name) else { return };
         // A copy that is due already is being reloaded, or its load failed.
-        scheduled.due_at = if copy.due_at() > now { copy.due_at() } else { now + interval };
+        scheduled.due_at = if due_at > now { due_at } else { now + interval };
         scheduled.warmed |= interest == Interest::Warmed;
         if interest != Interest::None {
             scheduled.read_at = now;

@@ -2,11 +2,11 @@
 
 use super::{Address, Context, Core};
 use crate::{
-    clock::Micros,
+    clock::{Clock, Micros},
     coherence::Mark,
     entry::{HEADER_LEN, Header, State, Times},
     local::LocalCopy,
-    policy::Verdict,
+    policy::{Standing, Verdict},
     redis::{PendingRead, Reply},
     stats::Count,
     tags::{AskedTags, Reuse, Tokens},
@@ -36,7 +36,7 @@ impl Asked {
         self.tags.send();
     }
 
-    /// Whether [`arrive`](Self::arrive) ends within `3 * redis_timeout`.
+    /// Whether [`arrive`](Self::arrive) ends within three of the longest waits for Redis.
     pub fn is_prompt(&self) -> bool {
         self.entry.is_prompt()
     }
@@ -74,6 +74,12 @@ impl Context {
         if redis.owes(&address.name, &address.tags) {
             return None;
         }
+        if let (0, Purpose::Serve, [clear_tag]) =
+            (self.policy.local_max_bytes, purpose, &address.tags[..])
+            && let Some((entry, tag)) = redis.read_uncopied(&address.name, clear_tag)
+        {
+            return Some(Asked { mark, entry, tags: AskedTags::uncopied(tag), from_primary: true });
+        }
         let replica =
             if purpose == Purpose::Serve { redis.read_replica(&address.name) } else { None };
         Some(Asked {
@@ -98,9 +104,17 @@ impl<K, V: 'static> Core<K, V> {
         {
             return None;
         }
-        let now = self.cache.now();
-        let verdict = header
-            .map_or(Verdict::Void, |header| self.cache.policy.judge(&header, tokens.stamp, now));
+        let judge = |now| {
+            header
+                .map_or(Verdict::Void, |header| self.cache.policy.judge(&header, tokens.stamp, now))
+        };
+        // The precise clock is only needed near a deadline.
+        let mut now = self.cache.clock.coarse();
+        let mut verdict = judge(now + Clock::COARSE_LAG);
+        if !matches!(verdict, Verdict::Ours(_, Standing::Fresh)) {
+            now = self.cache.now();
+            verdict = judge(now);
+        }
         let sighting = Sighting {
             reply,
             header,
@@ -160,29 +174,35 @@ impl<K, V: 'static> Core<K, V> {
         copy
     }
 
-    /// `None` if the value does not decode, which makes the entry a miss.
+    /// The value or absence, with its encoded size. `None` if it does not decode, which makes the
+    /// entry a miss.
+    pub fn decode_value(&self, sighting: &Sighting) -> Option<(Option<Arc<V>>, usize)> {
+        let payload = sighting.reply.bytes?.get(HEADER_LEN..)?;
+        match (sighting.header?.state == State::Value)
+            .then(|| self.codec.decode(payload))
+            .transpose()
+        {
+            Ok(value) => Some((value.map(Arc::new), payload.len())),
+            Err(error) => {
+                self.cache.counters.add(Count::DecodeError);
+                if !self.met_undecodable.swap(true, Relaxed) {
+                    tracing::warn!(cache = self.cache.name, %error, "an entry did not decode and is reloaded; raise `schema_version` when a type changes");
+                }
+                None
+            }
+        }
+    }
+
+    /// As [`decode_value`](Self::decode_value), into a copy that is kept.
     pub fn decode(
         &self,
         address: &Address,
         sighting: &Sighting,
         times: Times,
     ) -> Option<Arc<LocalCopy<V>>> {
-        let payload = sighting.reply.bytes?.get(HEADER_LEN..)?;
-        let value = match (sighting.header?.state == State::Value)
-            .then(|| self.codec.decode(payload))
-            .transpose()
-        {
-            Ok(value) => value.map(Arc::new),
-            Err(error) => {
-                self.cache.counters.add(Count::DecodeError);
-                if !self.met_undecodable.swap(true, Relaxed) {
-                    tracing::warn!(cache = self.cache.name, %error, "an entry did not decode and is reloaded; raise `schema_version` when a type changes");
-                }
-                return None;
-            }
-        };
+        let (value, len) = self.decode_value(sighting)?;
         Some(self.keep(sighting, None, |basis| {
-            LocalCopy::new(address.local_key(), value, payload.len(), times, basis)
+            LocalCopy::new(address.local_key(), value, len, times, basis)
         }))
     }
 }

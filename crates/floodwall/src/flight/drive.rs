@@ -98,7 +98,7 @@ impl<K, V> Member<K, V> {
     /// Takes on the waiters who have arrived, before a step whose result they may share.
     /// If no one wants anything, ends the flight and returns false.
     pub(super) fn cover(&mut self) -> bool {
-        let mut flights = self.core.flights.0.lock();
+        let mut flights = self.core.flights.by_name.lock();
         if let Some(flight) = flights.get_mut(&self.address.name) {
             self.covered.append(&mut flight.arrived);
         }
@@ -121,7 +121,7 @@ impl<K, V> Member<K, V> {
     pub(super) fn has_arrivals(&self) -> bool {
         self.core
             .flights
-            .0
+            .by_name
             .lock()
             .get(&self.address.name)
             .is_some_and(|flight| !flight.arrived.is_empty())
@@ -162,8 +162,13 @@ impl<K, V> Member<K, V> {
 impl<K, V> Drop for Member<K, V> {
     fn drop(&mut self) {
         if !self.landed {
-            let arrived =
-                self.core.flights.0.lock().remove(&self.address.name).map(|flight| flight.arrived);
+            let arrived = self
+                .core
+                .flights
+                .by_name
+                .lock()
+                .remove(&self.address.name)
+                .map(|flight| flight.arrived);
             self.covered.extend(arrived.into_iter().flatten());
             let message = format!(
                 "a load of cache `{}` was cut short by a panic or its runtime's end",

@@ -133,7 +133,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             () if self.wanted(Want::is_read) => Interest::Read,
             () => Interest::None,
         };
-        self.core.note(&self.key, &self.address, copy, interest);
+        self.core.note(&self.key, &self.address, copy.due_at(), copy.value.is_some(), interest);
     }
 
     fn serve(&mut self, copy: Arc<LocalCopy<V>>, source: Source) {

@@ -128,31 +128,41 @@ impl<V> Flight<V> {
 pub(crate) struct Unstarted(Arc<Signals>);
 
 /// The flights of one cache.
-pub(crate) struct Flights<V>(Mutex<HashMap<Name, Flight<V>>>);
+pub(crate) struct Flights<V> {
+    by_name: Mutex<HashMap<Name, Flight<V>>>,
+    /// A hint that spares a Redis hit the lock.
+    any_missed: AtomicBool,
+}
 
 impl<V> Default for Flights<V> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self { by_name: Mutex::default(), any_missed: false.into() }
     }
 }
 
 impl<V> Flights<V> {
     pub fn len(&self) -> usize {
-        self.0.lock().len()
+        self.by_name.lock().len()
     }
 
     pub fn tell(&self, name: &[u8], news: News) {
-        self.0.lock().get(name).inspect(|flight| flight.signals.tell(news));
+        self.by_name.lock().get(name).inspect(|flight| flight.signals.tell(news));
     }
 
     pub fn wake_all(&self) {
-        self.0.lock().values().for_each(|flight| flight.signals.tell(News::Push));
+        self.by_name.lock().values().for_each(|flight| flight.signals.tell(News::Push));
     }
 
     pub fn join_if_missed(&self, name: &[u8]) -> Option<Waiter<V>> {
+        if !self.any_missed.load(SeqCst) {
+            return None;
+        }
+        let mut flights = self.by_name.lock();
+        if flights.is_empty() {
+            self.any_missed.store(false, SeqCst);
+        }
         Some(
-            self.0
-                .lock()
+            flights
                 .get_mut(name)
                 .filter(|flight| flight.signals.on_miss.load(SeqCst))?
                 .join(Want::Value),
@@ -165,7 +175,8 @@ impl<V> Flights<V> {
         want: Want,
         busy: impl FnOnce() -> Error,
     ) -> (Waiter<V>, Option<Unstarted>) {
-        let mut flights = self.0.lock();
+        let mut flights = self.by_name.lock();
+        self.any_missed.store(true, SeqCst);
         if let Some(flight) = flights.get_mut(name) {
             let Signals { on_miss, loading, .. } = &*flight.signals;
             if want == Want::ValueOrBusy && (on_miss.load(SeqCst) || loading.load(SeqCst)) {
@@ -181,7 +192,7 @@ impl<V> Flights<V> {
 
     /// A flight with no waiter, unless the key has one already or there are too many.
     pub fn open_background(&self, name: &Name) -> Option<Unstarted> {
-        let mut flights = self.0.lock();
+        let mut flights = self.by_name.lock();
         if flights.len() >= crate::budget::MAX_QUEUED_KEYS / 2 || flights.contains_key(name) {
             return None;
         }

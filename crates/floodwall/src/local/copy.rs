@@ -53,12 +53,12 @@ pub(crate) struct LocalCopy<V> {
     pub value: Option<Arc<V>>,
     pub basis: Arc<Basis>,
     due_at: AtomicI64,
+    pub loaded_at: Micros,
     /// Reads since the eviction queues last looked, up to 3.
     pub(super) uses: AtomicU8,
     pub(super) queue: AtomicU8,
     last_refresh_tick: AtomicU16,
     encoded_len: u32,
-    pub loaded_at: Micros,
     fresh_until: Micros,
 }
 

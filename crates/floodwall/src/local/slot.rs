@@ -181,7 +181,6 @@ impl<T> Lent<T> {
 }
 
 impl<T> From<Arc<T>> for Lent<T> {
-    #[inline]
     fn from(value: Arc<T>) -> Self {
         // SAFETY: an `Arc` is never null.
         let value = unsafe { NonNull::new_unchecked(Arc::into_raw(value).cast_mut()) };

@@ -151,7 +151,7 @@ pub(super) async fn probe(
     questions.cmd("INFO").cmd("TIME");
     if dialect == Dialect::Resp3 {
         // Never `NOLOOP`: it would hide the evictions that our own commands cause.
-        questions.cmd("CLIENT").arg("TRACKING").arg("ON");
+        questions.cmd("CLIENT").arg("TRACKING").arg("ON").arg("OPTOUT");
     }
     let answers =
         within(timeout, pin!(connection.send_packed_commands(&questions, 0, questions.len())))

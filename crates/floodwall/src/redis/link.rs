@@ -143,30 +143,44 @@ impl Link {
         Ok(Arc::new(link))
     }
 
-    /// Any failure other than the server's own error replies ends the link.
+    /// For callers' commands. They need no timer of their own: the heartbeat queues behind them, and
+    /// ends the link if it is late.
     pub async fn send(&self, commands: &Pipeline) -> Result<Answer, Unavailable> {
-        self.exchange(commands).await.map_err(|failure| {
-            self.pulse.fail(failure);
-            Unavailable
-        })
+        if !self.pulse.is_alive() {
+            return Err(Unavailable);
+        }
+        tokio::select! {
+            biased;
+            answer = self.exchange(commands) => answer.map_err(|error| self.give_up(error.into())),
+            _ = self.pulse.failed() => Err(Unavailable),
+        }
     }
 
-    async fn exchange(&self, commands: &Pipeline) -> Result<Answer, Failure> {
-        if let Some(why) = self.pulse.failure.get() {
-            return Err(Failure::Down(why.clone()));
+    /// For the heartbeat's own task, which cannot watch itself.
+    pub async fn send_timed(&self, commands: &Pipeline) -> Result<Answer, Unavailable> {
+        if !self.pulse.is_alive() {
+            return Err(Unavailable);
         }
+        handshake::within(self.timeout, pin!(self.exchange(commands)))
+            .await
+            .map_err(|failure| self.give_up(failure))
+    }
+
+    /// Any failure other than the server's own error replies ends the link.
+    fn give_up(&self, failure: Failure) -> Unavailable {
+        self.pulse.fail(failure);
+        Unavailable
+    }
+
+    async fn exchange(&self, commands: &Pipeline) -> Result<Answer, RedisError> {
         let voucher = match self.facts.tracking {
             true => Voucher::Tracked(self.pulse.trust()),
             false => Voucher::Until(
                 self.pulse.trust.load().until().min(self.clock.now() + self.outage_ttl),
             ),
         };
-        let mut connection = self.connection.clone();
-        let values = handshake::within(
-            self.timeout,
-            pin!(connection.send_packed_commands(commands, 0, commands.len())),
-        )
-        .await?;
+        let values =
+            self.connection.clone().send_packed_commands(commands, 0, commands.len()).await?;
         Ok(Answer { values, voucher, offset: self.offset.load(Relaxed) })
     }
 
@@ -179,7 +193,8 @@ impl Link {
             time.cmd("EVAL").arg("return redis.call('TIME')").arg(key.iter().len()).arg(key);
         }
         let sent_at = self.clock.now();
-        let reply = self.exchange(&time).await?.values.swap_remove(0).extract_error()?;
+        let mut answer = handshake::within(self.timeout, pin!(self.exchange(&time))).await?;
+        let reply = answer.values.swap_remove(0).extract_error()?;
         let (seconds, micros): (u32, u32) =
             redis::from_redis_value(reply).map_err(RedisError::from)?;
         let server = Micros::from(seconds) * SECOND + Micros::from(micros);

@@ -143,8 +143,9 @@ impl Redis {
         cluster::watch(self).await;
     }
 
-    pub fn timeout(&self) -> Micros {
-        crate::clock::micros(self.settings.timeout)
+    /// The longest that a command can go unanswered.
+    pub fn longest_wait(&self) -> Micros {
+        crate::clock::micros(self.settings.timeout.saturating_add(self.heartbeat_interval()))
     }
 
     fn heartbeat_interval(&self) -> Duration {
@@ -201,7 +202,16 @@ impl Redis {
     /// Queues a read from the key's primary.
     pub fn read(&self, name: &[u8]) -> PendingRead {
         let link = self.routes.load().node(name).map(|node| node.link.load());
-        PendingRead::queue(link.as_ref().and_then(|link| link.as_ref()), name)
+        PendingRead::queue(link.as_ref().and_then(|link| link.as_ref()), name, None, true).0
+    }
+
+    /// Queues reads of an entry and one tag, for a caller that will copy neither. `None` if they
+    /// may be on different servers.
+    #[inline]
+    pub fn read_uncopied(&self, name: &[u8], tag: &[u8]) -> Option<(PendingRead, PendingRead)> {
+        let routes = self.routes.load();
+        let ([only], None) = (&routes.primaries[..], &self.detours) else { return None };
+        Some(PendingRead::queue(only.link.load().as_ref(), name, Some(tag), false))
     }
 
     /// Queues a read from a replica, if one is in use, keeps up, and has our own invalidations.
@@ -212,27 +222,33 @@ impl Redis {
             return None;
         }
         let link = self.routes.load().node(name)?.replica.load_full()?;
-        (now < link.pulse.trust().until()).then(|| PendingRead::queue(Some(&link), name))
+        (now < link.pulse.trust().until())
+            .then(|| PendingRead::queue(Some(&link), name, None, true).0)
     }
 
     /// Sends commands on one key to its primary, following redirects. Only the first command's
-    /// errors count, and it is repeated only if the server says that it did not run.
+    /// errors count, and it is repeated only if the server says that it did not run, or has lost
+    /// the key to another. Each write checks a token, so even then it takes effect once.
     async fn run(&self, key: &[u8], build: impl Fn(&mut Calls)) -> Result<Answer, Unavailable> {
         const ATTEMPTS: usize = 10;
         let route = || self.routes.load().node(key).cloned().ok_or(Unavailable);
         let (mut node, mut asking, mut by_source) = (route()?, false, false);
         for _ in 0..ATTEMPTS {
-            let Some(link) = node.linked().await else {
+            let mut calls =
+                Calls { key, pipeline: redis::Pipeline::with_capacity(2), asking, by_source };
+            build(&mut calls);
+            let link = node.linked().await;
+            let answer = match &link {
+                Some(link) => link.send(&calls.pipeline).await.ok(),
+                None => None,
+            };
+            let (Some(link), Some(mut answer)) = (link, answer) else {
                 if node.retired.is_cancelled() && !self.stop.is_cancelled() {
                     (node, asking) = (route()?, false);
                     continue;
                 }
                 break;
             };
-            let mut calls =
-                Calls { key, pipeline: redis::Pipeline::with_capacity(2), asking, by_source };
-            build(&mut calls);
-            let mut answer = link.send(&calls.pipeline).await?;
             if asking {
                 answer.values = answer.values.into_iter().skip(1).step_by(2).collect();
             }
@@ -282,7 +298,8 @@ impl Redis {
         else {
             return false;
         };
-        let answer = link.send(redis::pipe().cmd("SET").arg(&name[..]).arg("").arg("XX")).await;
+        let answer =
+            link.send_timed(redis::pipe().cmd("SET").arg(&name[..]).arg("").arg("XX")).await;
         answer.is_ok_and(|answer| answer.values == [Value::Nil])
     }
 }

@@ -155,7 +155,7 @@ impl Node {
             }
         }
         if !touches.is_empty() {
-            let _ = link.send(&touches).await;
+            let _ = link.send_timed(&touches).await;
         }
     }
 

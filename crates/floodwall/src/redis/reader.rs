@@ -4,7 +4,10 @@
 //! batch that the next free sender takes.
 
 use super::{Answer, Redis, Unavailable, link::Link};
-use crate::{clock::Micros, trust::Voucher};
+use crate::{
+    clock::Micros,
+    trust::{LAPSED, Voucher},
+};
 use foldhash::fast::RandomState;
 use hashbrown::{HashTable, hash_table::Entry};
 use parking_lot::Mutex;
@@ -26,6 +29,8 @@ const MAX_KEYS: usize = 1024;
 /// Replies are kept near this size, or large values would run a batch into `redis_timeout`.
 const TARGET_BYTES: usize = 4 << 20;
 
+const WORTH_OPTING_OUT: usize = 8;
+
 type Outcome = Arc<SetOnce<Result<Answer, Unavailable>>>;
 
 #[derive(Default)]
@@ -37,6 +42,10 @@ struct Batch {
     outcome: Outcome,
     /// The thread that queued every key so far, if one did.
     only_thread: Option<ThreadId>,
+    /// Whether anyone wants a push when one of these keys changes.
+    tracked: bool,
+    /// The place of the last key that was queued beside another.
+    companion: u32,
 }
 
 fn this_thread() -> ThreadId {
@@ -57,6 +66,7 @@ impl Batch {
             places: HashTable::with_capacity(keys),
             outcome: Outcome::default(),
             only_thread: Some(this_thread()),
+            ..Self::default()
         }
     }
 
@@ -79,15 +89,23 @@ impl Batch {
         }
     }
 
+    /// Every entry of a cache has the same companion, so it is seldom hashed.
+    fn add_companion(&mut self, name: &[u8], hasher: &RandomState) -> usize {
+        if name_at(&self.names, &self.ends, self.companion) != name {
+            self.companion = self.add(name, hasher) as u32;
+        }
+        self.companion as usize
+    }
+
     async fn send(self, link: &Link) {
-        struct InFlight<'a>(&'a AtomicUsize);
+        struct InFlight<'a>(&'a AtomicUsize, usize);
         impl Drop for InFlight<'_> {
             fn drop(&mut self) {
-                self.0.fetch_sub(1, Relaxed);
+                self.0.fetch_sub(self.1, Relaxed);
             }
         }
-        link.reader.in_flight.fetch_add(1, Relaxed);
-        let in_flight = InFlight(&link.reader.in_flight);
+        link.reader.in_flight.fetch_add(self.ends.len(), Relaxed);
+        let in_flight = InFlight(&link.reader.in_flight, self.ends.len());
         let was_alive = link.pulse.is_alive();
         let outcome = self.fetch(link).await;
         if was_alive {
@@ -109,7 +127,15 @@ impl Batch {
         let mut mget = redis::Cmd::with_capacity(self.ends.len() + 1, self.names.len() + 4);
         mget.arg("MGET");
         names.for_each(|name| _ = mget.arg(name));
+        // Tracking a key costs Redis more than reading it.
+        let untracked = !self.tracked && link.facts.tracking && self.ends.len() >= WORTH_OPTING_OUT;
+        if untracked {
+            commands.cmd("CLIENT").arg("CACHING").arg("NO");
+        }
         let mut answer = link.send(commands.add_command(mget)).await?;
+        if untracked {
+            answer.voucher = Voucher::Until(LAPSED);
+        }
         match answer.values.pop() {
             Some(Value::Array(values)) => Ok(Answer { values, ..answer }),
             _ => Err(Unavailable),
@@ -121,12 +147,29 @@ impl Batch {
 struct Unsent {
     batches: VecDeque<Batch>,
     last_len: usize,
+    /// How many keys have lately been wanted at once.
+    crowd: usize,
     closed: bool,
 }
 
 impl Unsent {
-    fn take(&mut self) -> Option<Batch> {
-        self.batches.pop_front().inspect(|batch| self.last_len = batch.ends.len())
+    fn take(&mut self, in_flight: &AtomicUsize) -> Option<Batch> {
+        let batch = self.batches.pop_front()?;
+        self.last_len = batch.ends.len();
+        self.crowd =
+            (self.crowd - self.crowd.div_ceil(8)).max(self.last_len + in_flight.load(Relaxed));
+        Some(batch)
+    }
+
+    /// A batch of this size leaves at once, so that Redis serves one half of the crowd while the
+    /// other half decodes.
+    fn half_crowd(&self) -> usize {
+        (self.crowd / SENDERS).max(8)
+    }
+
+    fn is_gathering(&self) -> bool {
+        self.last_len > 2
+            && self.batches.front().is_some_and(|batch| batch.ends.len() < self.half_crowd())
     }
 }
 
@@ -135,6 +178,7 @@ pub(super) struct Reader {
     unsent: Mutex<Unsent>,
     hasher: RandomState,
     ready: Notify,
+    /// In keys.
     in_flight: AtomicUsize,
 }
 
@@ -148,11 +192,11 @@ impl Reader {
 
 async fn send_batches(link: Arc<Link>) {
     loop {
-        let (batch, crowded) = {
+        let batch = {
             let mut unsent = link.reader.unsent.lock();
-            match unsent.take() {
+            match unsent.take(&link.reader.in_flight) {
                 None if !link.pulse.is_alive() => return unsent.closed = true,
-                batch => (batch, unsent.last_len > 2),
+                batch => batch,
             }
         };
         if let Some(batch) = batch {
@@ -165,7 +209,7 @@ async fn send_batches(link: Arc<Link>) {
             _ = link.pulse.failed() => {}
         }
         // The first of the last batch's callers is back. The others are about to be.
-        if crowded {
+        if link.reader.unsent.lock().is_gathering() {
             tokio::task::yield_now().await;
         }
     }
@@ -211,16 +255,27 @@ pub(crate) struct PendingRead {
     place: Option<(Outcome, usize)>,
     /// Set until the batch that this read opened has been handed to a sender.
     opened: Option<Arc<Link>>,
+    /// Set if this read made its batch large enough to leave.
+    filled: Option<Arc<Link>>,
     prompt: bool,
 }
 
 impl PendingRead {
-    pub(super) fn queue(link: Option<&Arc<Link>>, name: &[u8]) -> Self {
-        let mut read = Self { place: None, opened: None, prompt: true };
-        let Some(link) = link else { return read };
+    const UNQUEUED: Self = Self { place: None, opened: None, filled: None, prompt: true };
+
+    /// Queues `name`, and a `companion` in the same batch.
+    #[inline]
+    pub(super) fn queue(
+        link: Option<&Arc<Link>>,
+        name: &[u8],
+        companion: Option<&[u8]>,
+        tracked: bool,
+    ) -> (Self, Self) {
+        let (mut read, mut beside) = (Self::UNQUEUED, Self::UNQUEUED);
+        let Some(link) = link else { return (read, beside) };
         let mut unsent = link.reader.unsent.lock();
         if unsent.closed {
-            return read;
+            return (read, beside);
         }
         if unsent.batches.back().is_none_or(|batch| batch.ends.len() >= link.batch_limit.get()) {
             let batch = Batch::with_room_for(unsent.last_len);
@@ -228,11 +283,17 @@ impl PendingRead {
             read.opened = Some(link.clone());
         }
         read.prompt = unsent.batches.len() <= 2 * SENDERS;
-        read.place = unsent
-            .batches
-            .back_mut()
-            .map(|batch| (batch.outcome.clone(), batch.add(name, &link.reader.hasher)));
-        read
+        let (half_crowd, hasher) = (unsent.half_crowd(), &link.reader.hasher);
+        if let Some(batch) = unsent.batches.back_mut() {
+            let before = batch.ends.len();
+            batch.tracked |= tracked;
+            read.place = Some((batch.outcome.clone(), batch.add(name, hasher)));
+            beside.place =
+                companion.map(|name| (batch.outcome.clone(), batch.add_companion(name, hasher)));
+            read.filled =
+                (before < half_crowd && half_crowd <= batch.ends.len()).then(|| link.clone());
+        }
+        (read, beside)
     }
 
     /// Separate from queueing, so that all the keys of one call get into one batch.
@@ -250,12 +311,12 @@ impl PendingRead {
             |batch: &&Batch| Arc::ptr_eq(&batch.outcome, outcome) && batch.only_thread.is_some();
         let quiet = unsent.last_len <= unsent.batches.front().filter(own)?.ends.len()
             && reader.in_flight.load(Relaxed) == 0;
-        let batch = if quiet { unsent.take()? } else { return None };
+        let batch = if quiet { unsent.take(&reader.in_flight)? } else { return None };
         drop(unsent);
         Some((self.opened.take()?, batch))
     }
 
-    /// Whether it has so few batches before it that it arrives within `3 * redis_timeout`.
+    /// Whether it has so few batches before it that it arrives within three of the longest waits.
     pub fn is_prompt(&self) -> bool {
         self.prompt
     }
@@ -269,6 +330,7 @@ impl PendingRead {
             own.await;
         }
         self.send();
+        self.filled.take().inspect(|link| link.reader.ready.notify_one());
         if let Some((outcome, _)) = &self.place {
             outcome.wait().await;
         }

@@ -35,7 +35,8 @@ impl Detours {
 }
 
 async fn role(link: &Link) -> Option<Role> {
-    redis::from_redis_value(link.send(redis::pipe().cmd("ROLE")).await.ok()?.values.pop()?).ok()
+    redis::from_redis_value(link.send_timed(redis::pipe().cmd("ROLE")).await.ok()?.values.pop()?)
+        .ok()
 }
 
 /// The primary's replication offset, and its replicas.
@@ -67,7 +68,7 @@ async fn open(redis: &Redis, node: &Node) -> Option<Arc<Link>> {
 /// `outage_ttl` behind is neither read nor believed.
 async fn follow(redis: &Redis, node: &Node, link: &Link) -> Option<()> {
     if link.facts.cluster {
-        link.send(redis::pipe().cmd("READONLY")).await.ok()?;
+        link.send_timed(redis::pipe().cmd("READONLY")).await.ok()?;
     }
     let primary = node.live_link()?.pulse.trust();
     // When the trust in the primary ends, as on a slot move, so does this.

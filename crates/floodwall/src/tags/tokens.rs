@@ -217,6 +217,11 @@ impl AskedTags {
         })
     }
 
+    /// For one tag whose read is queued already, and is not to be copied.
+    pub fn uncopied(read: PendingRead) -> Self {
+        Self([Ask::Reading(read, None)].into())
+    }
+
     #[inline]
     pub fn send(&mut self) {
         self.0.iter_mut().filter_map(Ask::read).for_each(PendingRead::send);
