@@ -96,7 +96,7 @@ async fn start_sale(
 ) -> Result<StatusCode, Failure> {
     let mut transaction = shop.db.begin().await?;
     db::halve_prices(&mut transaction, tenant).await?;
-    let changes = shop.wall.changes().tag(&tenant_tag(tenant));
+    let changes = shop.wall.changes().tag(tenant_tag(tenant));
     answer(changes.invalidate_after(transaction.commit()).await)
 }
 
