@@ -1,6 +1,8 @@
 //! The `floodwall` command.
 
 mod demo;
+#[cfg(test)]
+mod fuzz;
 mod gateway;
 mod signal;
 

@@ -10,22 +10,22 @@ const MAX_KEY_BYTES: usize = 1024;
 
 /// The keys in the order of their lines.
 pub fn read(path: &Path) -> Result<Vec<String>> {
-    read_text(path)
-        .and_then(|text| parse(&text))
+    read_bytes(path)
+        .and_then(|bytes| parse(&bytes))
         .with_context(|| format!("cannot replay {}", path.display()))
 }
 
-fn read_text(path: &Path) -> Result<String> {
+fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     let limit = MAX_FILE_MIB << 20;
     let mut bytes = Vec::new();
     let length = File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
     ensure!(length as u64 <= limit, "it is over {MAX_FILE_MIB} MiB; replay a part of it");
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!malformed && !text.contains('\0'), "it is not UTF-8 text; save it as UTF-8");
-    Ok(text.into_owned())
+    Ok(bytes)
 }
 
-fn parse(text: &str) -> Result<Vec<String>> {
+fn parse(bytes: &[u8]) -> Result<Vec<String>> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(!malformed && !text.contains('\0'), "it is not UTF-8 text; save it as UTF-8");
     let mut keys = Vec::new();
     for (line, number) in text.lines().flat_map(|line| line.split('\r')).zip(1..) {
         let key = line.trim();
@@ -40,4 +40,31 @@ fn parse(text: &str) -> Result<Vec<String>> {
     }
     ensure!(!keys.is_empty(), "it has no keys; put one key on each line");
     Ok(keys)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn any_bytes_are_refused_or_give_keys_that_read_the_same_however_they_are_saved() {
+        let mut accepted = 0;
+        fuzz::cases(5000, |rng| {
+            let Ok(keys) = parse(&fuzz::mutated(rng, "7\r\n shop 8 \n\n東京\r9".as_bytes()))
+            else {
+                return;
+            };
+            assert!(
+                keys.iter().all(|key| !key.is_empty() && !key.contains(['\r', '\n', '\0'])),
+                "{keys:?}"
+            );
+            let saved =
+                format!("\u{feff}{}", keys.join(fuzz::pick(rng, &["\n", "\r\n", "\r", " \n\n\t"])));
+            let utf16: Vec<_> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            assert_eq!([&parse(saved.as_bytes()).unwrap(), &parse(&utf16).unwrap()], [&keys; 2]);
+            accepted += 1;
+        });
+        assert!(accepted > 1000, "{accepted}");
+    }
 }

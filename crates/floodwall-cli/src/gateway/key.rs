@@ -1,13 +1,14 @@
 //! Keys as requests spell them, folded so that each row has one entry.
 
-use std::fmt;
+use std::{borrow::Cow, fmt};
 
 use floodwall::{Key, KeyWriter};
-use serde::Deserialize;
+use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use uuid::Uuid;
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 pub enum KeyType {
     Integer,
@@ -17,16 +18,8 @@ pub enum KeyType {
 }
 
 impl KeyType {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Integer => "integer",
-            Self::Text => "text",
-            Self::Lowercase => "lowercase",
-            Self::Uuid => "uuid",
-        }
-    }
-
-    fn fold(self, text: &str) -> Result<Part, &'static str> {
+    /// The error is what the text should have been.
+    pub fn fold(self, text: &str) -> Result<Part, &'static str> {
         match self {
             Self::Integer => (text.parse().map(Part::Signed))
                 .or_else(|_| text.parse().map(Part::Unsigned))
@@ -81,8 +74,34 @@ impl KeyShape {
         self.0.len()
     }
 
+    /// From a URL's path: percent-encoded parts with `/` between them.
+    pub fn in_path(&self, path: &str) -> Result<RowKey, BadKey> {
+        if !path.contains('/') {
+            return self.parse(&[percent_decoded(path)?]);
+        }
+        self.parse(&path.split('/').map(percent_decoded).collect::<Result<Vec<_>, _>>()?)
+    }
+
+    /// From the value of `key=`, where `+` is a space. URL libraries escape the `/` between a
+    /// composite key's parts, so with no plain `/` the escaped ones divide it.
+    pub fn in_query(&self, value: &str) -> Result<RowKey, BadKey> {
+        let value = value.replace('+', " ");
+        if self.len() == 1 {
+            self.parse(&[percent_decoded(&value)?])
+        } else if value.contains('/') {
+            self.in_path(&value)
+        } else {
+            self.parse(&percent_decoded(&value)?.split('/').collect::<Vec<_>>())
+        }
+    }
+
+    /// From the command line: a one-part key as it is, a composite one as in a path.
+    pub fn as_typed(&self, text: &str) -> Result<RowKey, BadKey> {
+        if self.len() == 1 { self.parse(&[text]) } else { self.in_path(text) }
+    }
+
     /// Folds parts that are already percent-decoded.
-    pub fn parse(&self, parts: &[&str]) -> Result<RowKey, BadKey> {
+    pub fn parse(&self, parts: &[impl AsRef<str>]) -> Result<RowKey, BadKey> {
         if parts.len() != self.len() {
             let (form, given) = (self.names().join("/"), parts.len());
             return Err(BadKey(format!(
@@ -91,10 +110,17 @@ impl KeyShape {
             )));
         }
         let folded = self.0.iter().zip(parts).map(|((name, key_type), text)| {
-            key_type.fold(text).map_err(|expected| BadKey(format!("`{name}` must be {expected}")))
+            key_type
+                .fold(text.as_ref())
+                .map_err(|expected| BadKey(format!("`{name}` must be {expected}")))
         });
         folded.collect::<Result<_, _>>().map(RowKey)
     }
+}
+
+pub fn percent_decoded(text: &str) -> Result<Cow<'_, str>, BadKey> {
+    let decoded = percent_decode_str(text).decode_utf8();
+    decoded.map_err(|_| BadKey("percent-encode the text as UTF-8".into()))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -115,11 +141,23 @@ impl RowKey {
     }
 
     pub fn part_text(&self, index: usize) -> String {
-        match &self.0[index] {
-            Part::Signed(number) => number.to_string(),
-            Part::Unsigned(number) => number.to_string(),
-            Part::Text(text) => text.clone(),
+        self.0[index].to_string()
+    }
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Signed(number) => number.fmt(f),
+            Self::Unsigned(number) => number.fmt(f),
+            Self::Text(text) => text.fmt(f),
         }
+    }
+}
+
+impl fmt::Display for RowKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().map(Part::to_string).collect::<Vec<_>>().join("/").fmt(f)
     }
 }
 
@@ -145,7 +183,10 @@ impl Key for RowKey {
 
 #[cfg(test)]
 mod tests {
+    use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
     use super::*;
+    use crate::fuzz;
 
     fn folded(key_type: KeyType, text: &str) -> Option<String> {
         KeyShape::single(key_type).parse(&[text]).ok().map(|key| key.part_text(0))
@@ -174,5 +215,31 @@ mod tests {
         }
         assert_eq!(folded(KeyType::Uuid, "67e55044"), None);
         assert!(KeyShape::single(KeyType::Text).parse(&["a", "b"]).is_err());
+    }
+
+    const PIECES: &str = "0|7|-|+|/|%2F|%25|%C3|%A9|A|a|Σ|{|}|67E5504410B1426F9247BB680E5FE0C8";
+
+    #[test]
+    fn any_key_that_is_accepted_is_the_same_key_in_every_form() {
+        let types = [KeyType::Integer, KeyType::Text, KeyType::Lowercase, KeyType::Uuid];
+        let mut accepted = 0;
+        fuzz::cases(20_000, |rng| {
+            let parts = (0..rng.u8(1..3)).map(|part| (part.to_string(), fuzz::pick(rng, &types)));
+            let shape = KeyShape::composite(parts.collect());
+            let text = fuzz::text(rng, PIECES, 5);
+            for key in [shape.in_path(&text), shape.in_query(&text), shape.as_typed(&text)]
+                .iter()
+                .flatten()
+            {
+                let escaped = |part: &Part| {
+                    utf8_percent_encode(&part.to_string(), NON_ALPHANUMERIC).to_string()
+                };
+                let url = key.parts().iter().map(escaped).collect::<Vec<_>>().join("/");
+                assert_eq!(&shape.in_path(&url).unwrap(), key, "{text:?}");
+                assert_eq!(&shape.in_query(&url.replace("%20", "+")).unwrap(), key, "{text:?}");
+                accepted += 1;
+            }
+        });
+        assert!(accepted > 10_000, "{accepted}");
     }
 }

@@ -5,11 +5,12 @@ mod config;
 mod endpoint;
 mod http;
 mod key;
+mod loader;
 mod logs;
 mod readiness;
 mod serve;
 mod source;
-mod tags;
+mod template;
 mod value;
 mod wiring;
 

@@ -11,6 +11,7 @@ use super::{
     http::{Admin, Port, Reads},
     logs,
     readiness::Readiness,
+    source::NoConnection,
     wiring::{Gateway, Role},
 };
 use crate::{demo::ShopTable, signal};
@@ -56,12 +57,20 @@ impl Serve {
 
         let metrics = record_metrics()?;
         let gateway = Arc::new(Gateway::open(&config, Role::Server).await?);
+        // A database that is down may come back, and the pool has logged it. A login will not mend.
+        if let Some(database) = &gateway.database
+            && let Err(error) = database.log_in().await
+            && error.downcast_ref().is_some_and(|failure: &NoConnection| failure.is_rejected)
+        {
+            return Err(config.fault(&["database", "url"], error));
+        }
         let readiness = Arc::new(Readiness::prepare(&gateway, &config));
         let reads = read_port.serve(Reads(gateway.clone()));
         let admin = admin_port.serve(Admin {
             gateway: gateway.clone(),
             readiness: readiness.clone(),
             metrics,
+            unknown_tags: Default::default(),
             token: config.admin_token.clone(),
         });
         tracing::info!(%listen, %admin_listen, version = env!("CARGO_PKG_VERSION"), "listening");
@@ -124,7 +133,7 @@ async fn demo() -> Result<(Config, tempfile::TempDir)> {
     let path = files.path().join("shops.sqlite");
     let ids: Vec<_> = (1..=DEMO_SHOPS).map(|id| id.to_string()).collect();
     ShopTable::create(&path, ids.iter().map(String::as_str)).await?;
-    let mut config = Config::parse("--demo", include_str!("demo.toml"))?;
+    let mut config = Config::parse("--demo", include_bytes!("demo.toml"))?;
     let path = path.to_string_lossy();
     let path = percent_encoding::utf8_percent_encode(&path, percent_encoding::NON_ALPHANUMERIC);
     config.database.url = Some(format!("sqlite://{path}"));

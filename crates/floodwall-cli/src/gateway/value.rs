@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use bytes::Bytes;
 use floodwall::{BoxError, codec::Codec};
-use hyper::header::HeaderValue;
+use hyper::header::{HeaderValue, InvalidHeaderValue};
 use serde::de::IgnoredAny;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -18,7 +18,7 @@ pub struct Value {
 }
 
 impl Value {
-    pub fn new(content_type: &[u8], body: Bytes) -> Result<Self, BoxError> {
+    pub fn new(content_type: &[u8], body: Bytes) -> Result<Self, InvalidHeaderValue> {
         match content_type == JSON.as_bytes() {
             true => Ok(Self::json(body)),
             false => Ok(Self::typed(HeaderValue::from_bytes(content_type)?, body)),
@@ -71,10 +71,40 @@ impl Codec<Value> for ValueCodec {
 
     fn decode(&self, bytes: &[u8]) -> Result<Value, BoxError> {
         let end = bytes.iter().position(|&byte| byte == b'\n').ok_or("it has no content type")?;
-        Value::new(&bytes[..end], Bytes::copy_from_slice(&bytes[end + 1..]))
+        Ok(Value::new(&bytes[..end], Bytes::copy_from_slice(&bytes[end + 1..]))?)
     }
 
     fn id(&self) -> u8 {
         128
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn any_stored_bytes_are_refused_or_kept_exactly_and_embed_as_one_json_value() {
+        let samples =
+            ["application/json\n{\"a\": [1, \"é\"]}", "text/x+json; a=b\n1", "text/plain\n\"\n"];
+        let mut accepted = 0;
+        fuzz::cases(10_000, |rng| {
+            let sample = fuzz::pick(rng, &samples);
+            let stored = fuzz::mutated(rng, sample.as_bytes());
+            let Ok(value) = ValueCodec.decode(&stored) else { return };
+            let mut again = Vec::new();
+            ValueCodec.encode(&value, &mut again).unwrap();
+            assert_eq!(again, stored);
+
+            let mut array = b"[".to_vec();
+            if value.embed(&mut array).is_none() {
+                return assert!(str::from_utf8(&value.body).is_err(), "{stored:?}");
+            }
+            array.push(b']');
+            assert!(serde_json::from_slice::<[IgnoredAny; 1]>(&array).is_ok(), "{stored:?}");
+            accepted += 1;
+        });
+        assert!(accepted > 1000, "{accepted}");
     }
 }

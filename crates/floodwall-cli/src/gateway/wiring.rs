@@ -1,18 +1,18 @@
 //! From a config to a `Floodwall` and its caches.
 
-use std::{collections::BTreeMap, fs, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fs, path::Path, time::Duration};
 
 use anyhow::Result;
-use floodwall::{BoxError, Floodwall, FloodwallBuilder};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use floodwall::{BoxError, Changes, Floodwall, FloodwallBuilder};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    config::{CacheConfig, Config, RedisConfig, Rows, WhenDown},
+    config::{CacheConfig, Config, MAX_TAG_BYTES, RedisConfig, Rows, WhenDown},
     endpoint::Endpoint,
     key::RowKey,
-    logs::Throttle,
-    source::{Database, Source, SqlSpec},
-    tags::TagTemplate,
+    loader::Loader,
+    source::{Database, Fault, Origin, Source, Sql, SqlSpec},
+    template::Template,
     value::{Value, ValueCodec},
 };
 
@@ -42,6 +42,8 @@ pub enum Role {
 
 pub struct Gateway {
     pub wall: Floodwall,
+    /// If a cache has a query.
+    pub database: Option<Database>,
     pub endpoints: BTreeMap<String, Endpoint>,
 }
 
@@ -54,16 +56,26 @@ impl Gateway {
             let plan = Plan { config, name, settings, role };
             endpoints.insert(name.clone(), plan.build(&wall, database.as_ref())?);
         }
-        Ok(Self { wall, endpoints })
+        let database =
+            database.filter(|_| config.cache.values().any(|cache| cache.query.is_some()));
+        Ok(Self { wall, database, endpoints })
     }
 
-    /// Invalidates the tag as it is written, and as each template that it fits would spell it.
-    pub async fn invalidate_tag(&self, tag: &str) -> Result<(), floodwall::Error> {
+    /// The tag as each template that it fits would spell it. With none, it may be mistyped, or
+    /// belong to another service.
+    pub fn spellings(&self, tag: &str) -> Vec<String> {
         let templates = self.endpoints.values().flat_map(|endpoint| &endpoint.tags);
-        let others =
-            templates.filter_map(|template| template.fold(tag)).filter(|other| other != tag);
-        let changes = self.wall.changes().tag(tag);
-        others.fold(changes, |changes, other| changes.tag(&other)).invalidate().await
+        // Folding takes time, and the library refuses a longer tag anyway.
+        templates
+            .filter(|_| tag.len() <= MAX_TAG_BYTES)
+            .filter_map(|template| template.fold(tag))
+            .collect()
+    }
+
+    /// Invalidates the tag as it is written, and its other spellings.
+    pub async fn invalidate_tag(&self, tag: &str) -> Result<(), floodwall::Error> {
+        let others = self.spellings(tag).into_iter().filter(|other| other != tag);
+        others.fold(self.wall.changes().tag(tag), Changes::tag).invalidate().await
     }
 }
 
@@ -78,7 +90,7 @@ fn open_database(config: &Config) -> Result<Option<Database>> {
         caches.map(|cache| cache.load_timeout.map_or(DEFAULT_LOAD_TIMEOUT, Into::into)).max();
     let timeout = config.database.statement_timeout.map(Into::into).or(longest_load);
     let timeout = timeout.unwrap_or(DEFAULT_LOAD_TIMEOUT).min(Duration::from_secs(86_400));
-    let database = Database::open(url, budget(config).into(), timeout);
+    let database = Database::open(url, budget(config), timeout);
     database.map(Some).map_err(|error| config.fault(&["database", "url"], error))
 }
 
@@ -147,8 +159,10 @@ struct Plan<'a> {
 impl Plan<'_> {
     fn build(&self, wall: &Floodwall, database: Option<&Database>) -> Result<Endpoint> {
         let Self { config, name, settings, role } = *self;
-        let source = self.source(database)?;
-        let tags = settings.tags.iter().map(|tag| TagTemplate::parse(tag, &settings.key));
+        let source = self
+            .source(database)
+            .map_err(|Fault { setting, cause }| config.fault(&["cache", name, setting], cause))?;
+        let tags = settings.tags.iter().map(|tag| Template::parse(tag, &settings.key));
         let tags = tags
             .collect::<Result<Vec<_>>>()
             .map_err(|error| config.fault(&["cache", name, "tags"], error))?;
@@ -164,8 +178,9 @@ impl Plan<'_> {
         }
         if !tags.is_empty() {
             let tags = tags.clone();
-            builder =
-                builder.tags(move |key| tags.iter().map(|tag| tag.fill(key)).collect::<Vec<_>>());
+            builder = builder.tags(move |key: &RowKey| {
+                tags.iter().map(|tag| tag.fill(|part| key.part_text(part))).collect::<Vec<_>>()
+            });
         }
         match (settings.bloom_filter.0, role) {
             (Some(filter), Role::Server) => {
@@ -177,15 +192,14 @@ impl Plan<'_> {
             }
             _ => {}
         }
-        let loader =
-            Loader { cache: name.into(), source: source.clone(), warnings: Throttle::default() };
         let cache = builder
-            .loader_with(Arc::new(loader), Loader::load)
+            .loader_with(Loader::new(name, source.clone()), Loader::load)
             .map_err(|error| config.fault(&["cache", name], error))?;
         Ok(Endpoint {
             cache,
             source,
-            shape: settings.key.shape(),
+            shape: settings.key.clone(),
+            empty_list: self.has_many_rows().then(|| Value::json("[]".into())),
             tags,
             max_batch_keys: settings.max_batch_keys.unwrap_or(DEFAULT_BATCH_KEYS),
             max_result_bytes: self.max_result_bytes(),
@@ -196,48 +210,28 @@ impl Plan<'_> {
         self.settings.max_result_bytes.map_or(DEFAULT_RESULT_BYTES, Into::into)
     }
 
-    fn source(&self, database: Option<&Database>) -> Result<Source> {
-        let Self { config, name, settings, .. } = *self;
-        let (key, max_result_bytes) = (settings.key.shape(), self.max_result_bytes());
-        let (setting, source) = match settings.query.clone().zip(database) {
-            Some((query, database)) => {
-                let keys_query = settings.keys_query.clone();
-                let many_rows = settings.rows == Some(Rows::Many);
-                let spec = SqlSpec { query, keys_query, many_rows, key, max_result_bytes };
-                ("query", Source::sql(name, database, spec))
-            }
-            None => {
-                let template = settings.origin.as_deref().unwrap_or_default();
-                ("origin", Source::origin(name, template, key, max_result_bytes))
-            }
+    fn has_many_rows(&self) -> bool {
+        self.settings.rows == Some(Rows::Many)
+    }
+
+    fn source(&self, database: Option<&Database>) -> Result<Source, Fault> {
+        let CacheConfig { query, keys_query, origin, key, .. } = self.settings;
+        let max_result_bytes = self.max_result_bytes();
+        let Some((query, database)) = query.as_deref().zip(database) else {
+            let origin = Origin::new(origin.as_deref().unwrap_or_default(), key, max_result_bytes)?;
+            return Ok(Source::Origin(origin.into()));
         };
-        source.map_err(|error| config.fault(&["cache", name, setting], error))
+        let (keys_query, many_rows) = (keys_query.as_deref(), self.has_many_rows());
+        let max_concurrent_loads = self.settings.max_concurrent_loads;
+        let spec =
+            SqlSpec { query, keys_query, many_rows, key, max_result_bytes, max_concurrent_loads };
+        Ok(Source::Sql(Sql::new(database, spec)?.into()))
     }
 
     /// An entry records its tags, so they are part of its shape.
     fn version(&self, source: &Source) -> u32 {
-        let shape = format!("{}\0{}", self.settings.schema_version, self.settings.tags.join("\0"));
-        xxh3_64_with_seed(shape.as_bytes(), source.schema_version().into()) as u32
-    }
-}
-
-struct Loader {
-    cache: String,
-    source: Source,
-    warnings: Throttle,
-}
-
-impl Loader {
-    /// A client is told only that its load failed, so the cause goes to the log.
-    async fn load(self: Arc<Self>, key: RowKey) -> Result<Option<Value>, BoxError> {
-        let body = self.source.load(key.clone()).await.inspect_err(|error| {
-            if self.warnings.allows() {
-                let parts: Vec<_> =
-                    (0..key.parts().len()).map(|part| key.part_text(part)).collect();
-                let (key, error) = (parts.join("/"), error.to_string());
-                tracing::warn!(cache = self.cache, key, error, "a load failed");
-            }
-        })?;
-        body.map(|body| Value::new(body.content_type.as_bytes(), body.bytes)).transpose()
+        let CacheConfig { schema_version, key, tags, .. } = self.settings;
+        let shape = serde_json::json!([schema_version, key.types(), tags, source.identity()]);
+        xxh3_64(shape.to_string().as_bytes()) as u32
     }
 }

@@ -36,6 +36,7 @@ fn a_key_a_tag_and_a_cache_are_invalidated_for_every_gateway() {
         let changed: Vec<_> = (0..5).filter(|&i| before[i] != after[i]).map(|i| paths[i]).collect();
         assert_eq!(changed, expected, "{target}");
     }
+    assert_eq!(writer.logged("an invalidated tag fits no cache of this config")["tag"], "unused");
 }
 
 #[test]
@@ -82,6 +83,8 @@ fn the_token_guards_changes_and_stats_but_not_probes() {
     for path in ["/", "/healthz", "/readyz", "/metrics"] {
         assert_eq!(client.request("GET", path, &[]).status, 200, "{path}");
     }
+    let page = client.request("GET", "/", &[]);
+    assert_eq!(page.header("content-security-policy"), "frame-ancestors 'none'");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! `check`, `inspect`, `invalidate`, `warm` and the small commands.
 
 use serde_json::{Value, json};
-use testbed::{Redis, wait_until};
+use testbed::{Postgres, Redis, wait_until};
 
 use crate::{
     harness::{Client, ConfigFile, Gateway, Origin, Sqlite, printed},
@@ -59,9 +59,44 @@ fn a_changed_query_version_or_tag_is_another_schema() {
         (config.replace('\n', "\r\n"), "fresh"),
         (config.clone() + "schema_version = 1", "other_schema"),
         (config.clone() + "tags = ['shop:{key}']", "other_schema"),
+        (config.clone() + "rows = 'many'", "other_schema"),
+        (config.replace("key = 'integer'", "key = 'text'"), "other_schema"),
         (config.replace("\nname FROM", "\n1 FROM"), "other_schema"),
     ] {
         assert_eq!(inspect(&ConfigFile::new(&changed), "shop", "7")["state"], state, "{changed}");
+    }
+
+    let next = ConfigFile::new(config + "schema_version = 1");
+    assert!(next.run("warm", &[]).unwrap_err().contains("3 keys of `shop` are still cold"));
+    next.run("warm", &["--replace"]).unwrap();
+    assert_eq!(inspect(&next, "shop", "7")["state"], "fresh");
+}
+
+#[test]
+fn the_schema_follows_the_user_and_the_database_but_not_the_password() {
+    let (origin, postgres, redis) = (Origin::start(), Postgres::start(), Redis::start());
+    let config = format!(
+        "{}[database]\nurl = 'postgres://test:${{PASSWORD}}@127.0.0.1:{}?password=${{PASSWORD}}'
+        [cache.echo]\nquery = 'SELECT $1 AS id'\nkey = 'integer'\n{}",
+        shops::redis_config(&redis),
+        postgres.port(),
+        origin.config().replace("http://", "http://${LOGIN}:${PASSWORD}@"),
+    );
+    let config = ConfigFile::new(config);
+    let run = |command, cache, (name, value)| {
+        let mut floodwall = config.floodwall();
+        floodwall.envs([
+            ("LOGIN", "ann"),
+            ("PASSWORD", "old"),
+            ("PGDATABASE", "postgres"),
+            (name, value),
+        ]);
+        printed(floodwall.args([command, "floodwall.toml", cache, "7"])).unwrap()
+    };
+    for (cache, change) in [("page", ("LOGIN", "bob")), ("echo", ("PGDATABASE", "other"))] {
+        run("warm", cache, ("PASSWORD", "old"));
+        assert!(!run("inspect", cache, ("PASSWORD", "new")).contains("other_schema"), "{cache}");
+        assert!(run("inspect", cache, change).contains("other_schema"), "{cache}");
     }
 }
 
@@ -103,11 +138,21 @@ fn a_command_that_cannot_work_says_why() {
     fails("inspect", &["shop", "x"], "whole number");
     fails("invalidate", &["shop"], "--all");
     fails("invalidate", &["shop", "7", "--all"], "cannot be used with");
+    for tag in ["shops:7", "shop:seven", "shop:7/", "tea"] {
+        fails(
+            "invalidate",
+            &["--tag", tag],
+            r#"fits none of this config's `tags`, which are ["shop:{shop}", "#,
+        );
+    }
+    redis.query::<()>(&["SET", "fw:test:#tag:foreign", "token"]);
+    config.run("invalidate", &["--tag", "foreign", "--force"]).unwrap();
+    assert!(!redis.query::<bool>(&["EXISTS", "fw:test:#tag:foreign"]));
     fails("warm", &["product"], "add a `keys_query`");
 
     database.execute("ALTER TABLE shop DROP COLUMN name");
     fails("warm", &[], "3 keys of `shop` are still cold");
-    fails("check", &[], "floodwall.toml:8: cache.shop: ");
+    fails("check", &[], "floodwall.toml:9: cache.shop.query: error returned");
     fails("check", &[], "no such column: name");
     fails("check", &[], "ok  cache.product");
 

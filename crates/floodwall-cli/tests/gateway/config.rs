@@ -46,7 +46,17 @@ fn a_bad_cache_setting_has_its_line_and_fix() {
         ("tags = ['shop:{id}']", "{key}"),
         ("tags = ['shop:{key']", "{key}"),
         ("origin = 'http://127.0.0.1/{key}'", "drop one"),
-        ("key = 'text'", "duplicate key"),
+        ("key = 'text'", "this key is already set above"),
+        ("[cache.shop]", "this table is already defined above"),
+        (
+            "listen = '127.0.0.1:80'",
+            "cache.shop.listen: this key does not belong here; move it above the first [table]",
+        ),
+        ("statement_timeout = '1s'", "move it under [database]"),
+        ("namespace = 'app'", "move it under [redis]"),
+        ("keys_query = '$KEYS'", "needs braces"),
+        ("keys_query = 'SHOW TABLES'", "cache.shop.keys_query: it must start with SELECT"),
+        ("tags = ['']", "from 1 byte"),
         ("keys_query = '${FLOODWALL_UNSET}'", "FLOODWALL_UNSET is not set"),
         ("keys_query = '${'", "$${"),
     ] {
@@ -59,6 +69,10 @@ fn a_bad_table_or_server_setting_has_its_line_and_fix() {
     for (start, line, fix) in [
         ("admin_listen = '0.0.0.0:8081'", 1, "add admin_token"),
         ("admin_token = ''", 1, "one or more"),
+        ("admin_token = '$ADMIN_TOKEN'", 1, "write $NAME as ${NAME}"),
+        ("admin_token = '$token'", 1, "needs braces"),
+        ("[redis]\nurl = 'redis://:$PASSWORD@127.0.0.1'", 2, "needs braces"),
+        ("ttl = '1m'", 1, "move it under a [cache.NAME]"),
         ("listen = 8080", 1, "127.0.0.1:8080"),
         ("allowed_hosts = ['http://cache']", 1, "no scheme"),
         ("max_connections = 0", 1, "from 1"),
@@ -78,6 +92,33 @@ fn a_bad_table_or_server_setting_has_its_line_and_fix() {
     refused(SHOP, 2, "add a [database] table");
     refused(&format!("{DATABASE}max_concurrent_loads = 0\n{SHOP}"), 3, "at least 1");
     assert!(check("").unwrap_err().contains("there is no cache"));
+}
+
+#[test]
+fn a_dollar_that_is_no_variable_stays() {
+    for token in ["$2b$10$ABC", "pa$SWORD", "a-$b", "$"] {
+        check(format!("admin_token = '{token}'\n{DATABASE}{SHOP}")).unwrap();
+    }
+}
+
+#[test]
+fn another_librarys_placeholder_is_named() {
+    for (scheme, placeholder, fix) in [
+        ("mysql", "%s", "%s is not a parameter here. Write $1 or ? for part 1"),
+        ("mysql", "%(id)s", "%s is not"),
+        ("mysql", "'%s'", "%s is not"),
+        ("mysql", "@id", "@name is not"),
+        ("sqlite", ":id", ":name is not"),
+        ("sqlite", "{key}", "{name} is not"),
+        ("postgres", "?", "? is not a parameter here. Write $1 for part 1"),
+        ("postgres", "7 % size", "it does not use part 1"),
+    ] {
+        let config = format!(
+            "[database]\nurl = '{scheme}://127.0.0.1/app'\n[cache.shop]\nkey = 'integer'
+            query = \"SELECT id FROM shop WHERE id = {placeholder}\""
+        );
+        refused(&config, 5, &format!("5: cache.shop.query: {fix}"));
+    }
 }
 
 /// The harness fails any command that prints the secret.

@@ -1,5 +1,7 @@
 //! The manual's examples, run as they are printed.
 
+use std::fs;
+
 use testbed::{MariaDb, Redis};
 
 use crate::harness::{ConfigFile, Gateway, SECRET, printed};
@@ -13,11 +15,21 @@ fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
 
 #[test]
 fn every_example_in_the_manual_is_a_valid_config() {
-    for page in [REFERENCE, WALKTHROUGH] {
-        let examples = blocks(page, "toml");
+    let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs")).unwrap().flatten();
+    let pages = files.filter(|file| file.file_name().to_string_lossy().starts_with("gateway"));
+    let pages: Vec<_> = pages.map(|file| fs::read_to_string(file.path()).unwrap()).collect();
+    assert!(pages.len() >= 3);
+    for page in pages {
+        let examples = blocks(&page, "toml");
         assert!(!examples.is_empty());
         for example in examples {
-            let config = ConfigFile::new(example);
+            // An example may show a cache alone.
+            let database = if example.contains("[database]") {
+                ""
+            } else {
+                "[database]\nurl = '${DATABASE_URL}'"
+            };
+            let config = ConfigFile::new(format!("{example}{database}"));
             let mut command = config.floodwall();
             command.args(["check", "--offline", "floodwall.toml"]).env("ADMIN_TOKEN", SECRET);
             command.env("DATABASE_URL", "postgres://127.0.0.1/app").env("MYSQL_PASSWORD", SECRET);

@@ -61,8 +61,8 @@ fn each_problem_has_its_own_type() {
     for (path, problem) in [
         ("/shop/9", "404 absent"),
         ("/shops/7", "404 unknown-cache"),
-        ("/", "404 unknown-cache"),
-        ("/metrics", "404 unknown-cache"),
+        ("/", "404 unknown-route"),
+        ("/metrics", "404 unknown-route"),
         ("/shop/seven", "400 bad-key"),
         ("/shop/", "400 bad-key"),
         ("/shop/7/1", "400 bad-key"),
@@ -85,6 +85,48 @@ fn each_problem_has_its_own_type() {
     assert_eq!(failed.problem(), "502 load-failed");
     assert!(!failed.text().contains("table"), "{}", failed.text());
     assert!(gateway.logged("a load failed")["error"].to_string().contains("no such table"));
+}
+
+#[test]
+fn a_nearly_right_url_is_told_the_fix() {
+    let (_database, gateway) = shop_gateway("");
+    let (read, admin) = (gateway.port, gateway.admin_port);
+    for (port, method, path, fix) in [
+        (read, "GET", "/readyz", "admin port"),
+        (read, "GET", "/cache/shop/7", "admin port"),
+        (read, "DELETE", "/cache/shop/7", "to `admin_listen`"),
+        (read, "GET", "/shop/7/", "ends in `/`"),
+        (read, "GET", "/product/7/tea/", "ends in `/`"),
+        (read, "GET", "/shop/?key=7", "drop the `/`"),
+        (admin, "GET", "/shop/7", "read from `listen`"),
+        (admin, "GET", "/healthz/", "ends in `/`"),
+        (admin, "DELETE", "/cache/shop/", "ends in `/`"),
+    ] {
+        let reply = Client::connect(port).request(method, path, &[]);
+        assert!(reply.status >= 400 && reply.text().contains(fix), "{path}: {}", reply.text());
+    }
+}
+
+#[test]
+fn a_batch_is_a_hit_only_if_every_key_is_known_to_be() {
+    let (_database, gateway) = shop_gateway("");
+    for (keys, status) in [
+        ("key=7", "floodwall; fwd=miss"),
+        ("key=7&key=9", "floodwall; detail=absent"),
+        ("key=7&key=9&key=8", "floodwall; fwd=miss"),
+        ("key=7&key=8", "floodwall; hit; detail=local"),
+    ] {
+        assert_eq!(gateway.get(&format!("/shop?{keys}")).header("cache-status"), status, "{keys}");
+    }
+}
+
+#[test]
+fn a_batch_is_measured_as_it_is_sent() {
+    let origin = Origin::start();
+    origin.set("a", 200, "text/plain", [1; 20]);
+    let gateway = Gateway::start(&(origin.config() + "max_result_bytes = 100"));
+    assert_eq!(gateway.get("/page/a").status, 200);
+    assert_eq!(gateway.get("/page?key=a").problem(), "400 batch-too-large");
 }
 
 #[test]
@@ -168,6 +210,13 @@ fn a_stale_value_says_so_and_a_late_load_is_a_504() {
         gateway.get("/page/a").header("cache-status") == "floodwall; hit; detail=stale"
     });
     assert_eq!(gateway.get("/page/b").problem(), "504 late");
+
+    origin.set("c", 200, "text/plain", "C");
+    origin.set("a", 500, "text/plain", "");
+    origin.hold(false);
+    let status = |keys| gateway.get(&format!("/page?{keys}")).header("cache-status").to_owned();
+    assert_eq!(status("key=a&key=c"), "floodwall; fwd=miss; detail=stale");
+    assert_eq!(status("key=a&key=d"), "floodwall; detail=stale");
 }
 
 #[test]

@@ -1,15 +1,23 @@
-//! TOML text to a typed value: `${VAR}`, and errors with their file, line and fix.
+//! A TOML file to a typed value, or to an error with its file, line and fix.
 //!
 //! Any value may be a secret, so no error quotes one, or the line that holds it.
 
-use std::{env, ops::Range};
+use std::{iter, ops::Range};
 
 use anyhow::{Error, Result, anyhow};
-use serde::de::DeserializeOwned;
+use serde::de::{
+    DeserializeOwned,
+    value::{self, MapDeserializer},
+};
 use toml::{
     Spanned,
     de::{DeTable, DeValue, Deserializer},
 };
+
+use super::variables::{expand, lacks_braces};
+
+/// Says where a misplaced key belongs.
+type Homes = fn(&str) -> Option<&'static str>;
 
 /// Where each key and table of a file is.
 #[derive(Default)]
@@ -25,20 +33,40 @@ struct Place {
     value: Range<usize>,
 }
 
-pub fn parse<T: DeserializeOwned>(file: &str, text: &str) -> Result<(T, Places)> {
+pub fn parse<T: DeserializeOwned>(file: &str, bytes: &[u8], homes: Homes) -> Result<(T, Places)> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     // A query must hash to the same schema version whichever line ends its file has.
     let text = text.replace("\r\n", "\n");
     let line_breaks = text.match_indices('\n').map(|(offset, _)| offset).collect();
     let mut places = Places { file: file.into(), line_breaks, keys: Vec::new() };
+    if is_malformed {
+        let offset = text.find(char::REPLACEMENT_CHARACTER);
+        return Err(places.error(offset, &[], "this is not UTF-8; save it as UTF-8"));
+    }
     let mut root = DeTable::parse(&text).map_err(|error| {
-        let message = format!("this is not valid TOML: {}", error.message());
-        places.error(error.span().map(|span| span.start), &[], &message)
+        let offset = error.span().map(|span| span.start);
+        let line = offset.and_then(|at| text.get(..at)?.rsplit('\n').next()).unwrap_or_default();
+        let message = match error.message() {
+            "duplicate key" if line.trim_start().starts_with('[') => {
+                "this table is already defined above; merge the two, or rename one".into()
+            }
+            "duplicate key" => "this key is already set above; drop one".into(),
+            message => format!("this is not valid TOML: {message}"),
+        };
+        places.error(offset, &[], &message)
     })?;
     places.visit_table(root.get_mut(), &[])?;
     match T::deserialize(Deserializer::from(root)) {
         Ok(value) => Ok((value, places)),
-        Err(error) => Err(places.explain(&error)),
+        Err(error) => Err(places.explain(&error, homes)),
     }
+}
+
+/// Serde lists a table's keys only in its error for an unknown one.
+pub fn has_key<T: DeserializeOwned>(key: &str) -> bool {
+    let unknown = MapDeserializer::<_, value::Error>::new(iter::once(("?", ())));
+    T::deserialize(unknown)
+        .is_err_and(|error| backquoted(&error.to_string()).skip(1).any(|known| known == key))
 }
 
 impl Places {
@@ -74,6 +102,10 @@ impl Places {
         let offset = value.span().start;
         match value.get_mut() {
             DeValue::String(text) => {
+                if lacks_braces(text, path.last().is_some_and(|key| key.ends_with("query"))) {
+                    let fix = "a variable needs braces: write $NAME as ${NAME}. For a plain $, put the whole text in a variable";
+                    return Err(self.error(Some(offset), path, fix));
+                }
                 *text = expand(text).map_err(|fix| self.error(Some(offset), path, &fix))?.into();
                 Ok(())
             }
@@ -83,19 +115,19 @@ impl Places {
         }
     }
 
-    fn explain(&self, error: &toml::de::Error) -> Error {
+    fn explain(&self, error: &toml::de::Error, homes: Homes) -> Error {
         let offset = error.span().map(|span| span.start);
         let holds = |place: &&Place| {
             offset.is_some_and(|at| place.key.contains(&at) || place.value.contains(&at))
         };
         let place = self.keys.iter().filter(holds).max_by_key(|place| place.path.len());
         let path: Vec<_> = place.iter().flat_map(|place| &place.path).map(String::as_str).collect();
-        self.error(offset, &path, &reword(error.message()))
+        self.error(offset, &path, &reword(error.message(), homes))
     }
 }
 
 /// Serde's messages quote the value that they reject, and suggest nothing.
-fn reword(message: &str) -> String {
+fn reword(message: &str, homes: Homes) -> String {
     if let Some(key) = message.strip_prefix("missing field ") {
         return format!("{key} is missing; add it");
     }
@@ -115,7 +147,12 @@ fn reword(message: &str) -> String {
         .map(|known| (strsim::jaro_winkler(&typed, known), known))
         .filter(|(likeness, _)| *likeness > 0.8)
         .max_by(|a, b| a.0.total_cmp(&b.0));
-    match (found.starts_with("unknown field"), closest) {
+    let is_key = found.starts_with("unknown field");
+    let is_miscased = closest.is_some_and(|(_, known)| known == typed);
+    if let Some(home) = homes(&typed).filter(|_| is_key && !is_miscased) {
+        return format!("this key does not belong here; move it {home}");
+    }
+    match (is_key, closest) {
         (true, Some((_, known))) => format!("unknown key; did you mean `{known}`?"),
         (true, None) => format!("unknown key in this table; expected {expected}"),
         (false, Some((_, known))) => format!("expected {expected}; did you mean `{known}`?"),
@@ -125,29 +162,4 @@ fn reword(message: &str) -> String {
 
 fn backquoted(message: &str) -> impl Iterator<Item = &str> {
     message.split('`').skip(1).step_by(2)
-}
-
-/// Only `${NAME}` is special: SQL is full of `$1`, and `$${` stands for a plain `${`.
-fn expand(mut text: &str) -> Result<String, String> {
-    let mut expanded = String::new();
-    while let Some((before, after)) = text.split_once("${") {
-        expanded += before;
-        if before.ends_with('$') {
-            expanded.push('{');
-            text = after;
-            continue;
-        }
-        let is_name = |name: &str| {
-            !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
-        };
-        let (name, rest) = after
-            .split_once('}')
-            .filter(|(name, _)| is_name(name))
-            .ok_or("write a variable as ${NAME}, or a plain ${ as $${")?;
-        expanded += &env::var(name).map_err(|_| {
-            format!("the environment variable {name} is not set, or not UTF-8; set it")
-        })?;
-        text = rest;
-    }
-    Ok(expanded + text)
 }

@@ -97,16 +97,7 @@ impl<'de> Deserialize<'de> for HostName {
     }
 }
 
-/// The name and type of each part of a key. A lone type is named `key`.
-pub struct KeyParts(pub Vec<(String, KeyType)>);
-
-impl KeyParts {
-    pub fn shape(&self) -> KeyShape {
-        KeyShape::composite(self.0.clone())
-    }
-}
-
-impl<'de> Deserialize<'de> for KeyParts {
+impl<'de> Deserialize<'de> for KeyShape {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(KeyForms)
     }
@@ -122,18 +113,17 @@ struct KeyPart {
 }
 
 impl<'de> Visitor<'de> for KeyForms {
-    type Value = KeyParts;
+    type Value = KeyShape;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(r#"a type such as "integer", or [{ name = "shop", type = "integer" }, ...]"#)
     }
 
-    fn visit_str<E: Error>(self, kind: &str) -> Result<KeyParts, E> {
-        KeyType::deserialize(kind.into_deserializer())
-            .map(|kind| KeyParts(vec![("key".into(), kind)]))
+    fn visit_str<E: Error>(self, kind: &str) -> Result<KeyShape, E> {
+        KeyType::deserialize(kind.into_deserializer()).map(KeyShape::single)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, parts: A) -> Result<KeyParts, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, parts: A) -> Result<KeyShape, A::Error> {
         let parts = Vec::<KeyPart>::deserialize(SeqAccessDeserializer::new(parts))?;
         let is_sound = |KeyPart { name, .. }: &KeyPart| {
             !name.is_empty()
@@ -145,7 +135,7 @@ impl<'de> Visitor<'de> for KeyForms {
                 "list one or more parts, each with a name of its own, made of letters, digits or _",
             ));
         }
-        Ok(KeyParts(parts.into_iter().map(|part| (part.name, part.r#type)).collect()))
+        Ok(KeyShape::composite(parts.into_iter().map(|part| (part.name, part.r#type)).collect()))
     }
 }
 

@@ -2,6 +2,9 @@
 
 mod document;
 mod forms;
+#[cfg(test)]
+mod properties;
+mod variables;
 
 use std::{
     collections::BTreeMap,
@@ -16,11 +19,14 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-pub use self::forms::KeyParts;
 use self::{
-    document::Places,
+    document::{Places, has_key},
     forms::{Address, FilterSwitch, HostName, Size, Span},
 };
+use super::key::KeyShape;
+
+/// The library's limit.
+pub const MAX_TAG_BYTES: usize = 1024;
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -124,7 +130,7 @@ pub struct DatabaseConfig {
 pub struct CacheConfig {
     pub query: Option<String>,
     pub origin: Option<String>,
-    pub key: KeyParts,
+    pub key: KeyShape,
     pub rows: Option<Rows>,
     pub keys_query: Option<String>,
     #[serde(default)]
@@ -162,19 +168,32 @@ pub enum Rows {
     Many,
 }
 
+/// Where a key belongs, for one that is found in another table.
+fn home_of(key: &str) -> Option<&'static str> {
+    let homes = [
+        (has_key::<Config>(key), "above the first [table]"),
+        (has_key::<CacheConfig>(key), "under a [cache.NAME]"),
+        (
+            has_key::<DatabaseConfig>(key) && has_key::<RedisConfig>(key),
+            "under [database] or [redis]",
+        ),
+        (has_key::<DatabaseConfig>(key), "under [database]"),
+        (has_key::<RedisConfig>(key), "under [redis]"),
+    ];
+    homes.into_iter().find_map(|(is_home, home)| is_home.then_some(home))
+}
+
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
         let file = path.display().to_string();
         // A misplaced URL may hold a password.
         ensure!(!file.contains("://"), "CONFIG is the path of a TOML file, not a URL");
         let bytes = fs::read(path).with_context(|| format!("cannot read the config {file}"))?;
-        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-        ensure!(!malformed, "{file} is not UTF-8; save it as UTF-8");
-        Self::parse(&file, &text)
+        Self::parse(&file, &bytes)
     }
 
-    pub fn parse(file: &str, text: &str) -> Result<Self> {
-        let (config, places) = document::parse(file, text)?;
+    pub fn parse(file: &str, bytes: &[u8]) -> Result<Self> {
+        let (config, places) = document::parse(file, bytes, home_of)?;
         let config = Self { places, ..config };
         config.check()?;
         Ok(config)
@@ -258,6 +277,10 @@ impl Config {
             (
                 cache.tags.is_empty() || cache.bloom_filter.0.is_none(),
                 "`tags` cannot go with `bloom_filter`, since a tag names no keys to add to it; drop one",
+            ),
+            (
+                cache.tags.iter().all(|tag| (1..=MAX_TAG_BYTES).contains(&tag.len())),
+                "`tags` must each be from 1 byte to 1 KiB long",
             ),
             (cache.tags.len() <= 64, "`tags` can list at most 64"),
             (

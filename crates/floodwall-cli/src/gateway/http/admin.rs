@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hyper::{
     HeaderMap, Method, Response, StatusCode,
-    header::{AUTHORIZATION, HeaderValue, X_FRAME_OPTIONS},
+    header::{AUTHORIZATION, CONTENT_SECURITY_POLICY, HeaderValue},
     http::request::Parts,
 };
 use metrics_exporter_prometheus::PrometheusHandle;
@@ -12,7 +12,7 @@ use subtle::ConstantTimeEq;
 
 use super::{Answer, Body, Problem, Routes, document, find_cache};
 use crate::gateway::{
-    endpoint::percent_decoded, readiness::Readiness, value::JSON, wiring::Gateway,
+    key::percent_decoded, logs::Throttle, readiness::Readiness, value::JSON, wiring::Gateway,
 };
 
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -21,6 +21,7 @@ pub struct Admin {
     pub gateway: Arc<Gateway>,
     pub readiness: Arc<Readiness>,
     pub metrics: PrometheusHandle,
+    pub unknown_tags: Throttle,
     pub token: Option<String>,
 }
 
@@ -35,7 +36,7 @@ impl Routes for Admin {
             self.invalidate(target).await?;
         } else if let Some(tag) = path.strip_prefix("/tag/").filter(|tag| !tag.is_empty()) {
             self.admit_change(request)?;
-            self.gateway.invalidate_tag(&percent_decoded(tag).map_err(Problem::bad_key)?).await?;
+            self.invalidate_tag(&percent_decoded(tag)?).await?;
         } else {
             let report = self.report(request)?;
             let is_read = matches!(request.method, Method::GET | Method::HEAD);
@@ -55,7 +56,9 @@ impl Admin {
             "/" => {
                 let page = include_str!("../status.html");
                 let mut page = document(StatusCode::OK, "text/html; charset=utf-8", page);
-                page.headers_mut().insert(X_FRAME_OPTIONS, HeaderValue::from_static("DENY"));
+                // The page holds the rest of its policy, but browsers take this rule only from a header.
+                let no_frames = HeaderValue::from_static("frame-ancestors 'none'");
+                page.headers_mut().insert(CONTENT_SECURITY_POLICY, no_frames);
                 page
             }
             "/stats" => {
@@ -72,18 +75,35 @@ impl Admin {
                 let content_type = "text/plain; version=0.0.4; charset=utf-8";
                 document(StatusCode::OK, content_type, self.metrics.render())
             }
-            _ => return Err(Problem::unknown_route()),
+            path if path.ends_with('/') => {
+                return Err(Problem::unknown_route(
+                    "the path ends in `/`; drop it, or put a name after it",
+                ));
+            }
+            _ => {
+                let detail = "the admin port serves /, /stats, /healthz, /readyz, /metrics, /cache/NAME and /tag/TAG; rows are read from `listen`";
+                return Err(Problem::unknown_route(detail));
+            }
         })
     }
 
     async fn invalidate(&self, target: &str) -> Result<(), Problem> {
         match find_cache(&self.gateway, target)? {
             (endpoint, Some(key)) => {
-                let key = endpoint.key_in_path(key).map_err(Problem::bad_key)?;
+                let key = endpoint.key_in_path(key)?;
                 Ok(endpoint.cache.invalidate(&key).await?)
             }
             (endpoint, None) => Ok(endpoint.cache.clear().await?),
         }
+    }
+
+    /// A tag that no cache here has may be another service's, so it is logged but not refused.
+    async fn invalidate_tag(&self, tag: &str) -> Result<(), Problem> {
+        self.gateway.invalidate_tag(tag).await?;
+        if self.gateway.spellings(tag).is_empty() && self.unknown_tags.allows() {
+            tracing::warn!(tag, "an invalidated tag fits no cache of this config");
+        }
+        Ok(())
     }
 
     fn admit_change(&self, request: &Parts) -> Result<(), Problem> {

@@ -45,10 +45,46 @@ impl Hosts {
             Some((name, port)) if port.bytes().all(|byte| byte.is_ascii_digit()) => name,
             _ => host,
         };
-        let name = name.trim_matches(['[', ']']).trim_end_matches('.');
+        let name = name.trim_matches(['[', ']']);
+        let name = name.strip_suffix('.').unwrap_or(name);
         name.eq_ignore_ascii_case("localhost")
             || self.allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(name))
             // Off loopback, probes and scrapers call by address.
             || name.parse().is_ok_and(|ip: IpAddr| !self.on_loopback || ip.to_canonical().is_loopback())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use url::Host;
+
+    use super::*;
+    use crate::fuzz;
+
+    /// A browser sends the host of a URL that it has parsed.
+    #[test]
+    fn no_url_of_a_foreign_host_is_allowed_on_loopback() {
+        let hosts =
+            Hosts { on_loopback: true, allowed: vec!["cache.test".into()], own: String::new() };
+        let mut allowed = 0;
+        fuzz::cases(30_000, |rng| {
+            let host = fuzz::text(
+                rng,
+                "localhost|Cache.test|127.0.0.1|192.0.2.1|::1|[|]|.|:|80|@|other",
+                4,
+            );
+            let url = url::Url::parse(&format!("http://{host}/"));
+            let (true, Ok(url)) = (hosts.allows(&host), url) else { return };
+            let is_ours = match url.host().unwrap() {
+                Host::Domain(name) => {
+                    matches!(name.trim_end_matches('.'), "localhost" | "cache.test")
+                }
+                Host::Ipv4(ip) => ip.is_loopback(),
+                Host::Ipv6(ip) => ip.to_canonical().is_loopback(),
+            };
+            assert!(is_ours, "{host:?}");
+            allowed += 1;
+        });
+        assert!(allowed > 1000, "{allowed}");
     }
 }

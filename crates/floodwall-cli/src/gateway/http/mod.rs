@@ -2,6 +2,7 @@
 
 mod admin;
 mod body;
+mod cache_status;
 mod hosts;
 mod port;
 mod problem;

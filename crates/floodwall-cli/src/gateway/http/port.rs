@@ -189,7 +189,7 @@ async fn converse<R: Routes>(stream: TcpStream, rules: &Rules, routes: &R) {
 
 /// Reads the request first: closing a socket with unread data would lose the answer.
 async fn refuse(stream: TcpStream) {
-    let service = service_fn(async |_| {
+    let service = service_fn(|_| async {
         let detail = "the port has `max_connections` open; reuse connections, or raise it";
         Ok::<_, Infallible>(Problem::unavailable("too-many-connections", detail).into_response())
     });

@@ -8,7 +8,12 @@ use hyper::{
     header::{ALLOW, HeaderName, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE},
 };
 
-use super::{Body, document, read::CACHE_STATUS};
+use super::{
+    Body,
+    cache_status::{ABSENT, CACHE_STATUS},
+    document,
+};
+use crate::gateway::key::BadKey;
 
 pub struct Problem {
     status: StatusCode,
@@ -29,21 +34,15 @@ impl Problem {
 
     pub fn absent() -> Self {
         Self::new(StatusCode::NOT_FOUND, "absent", "there is no row for this key")
-            .with(CACHE_STATUS, "floodwall; detail=absent")
+            .with(CACHE_STATUS, ABSENT)
     }
 
     pub fn unknown_cache() -> Self {
         Self::new(StatusCode::NOT_FOUND, "unknown-cache", "the config has no cache of this name")
     }
 
-    pub fn unknown_route() -> Self {
-        let detail =
-            "the admin port serves /, /stats, /healthz, /readyz, /metrics, /cache/ and /tag/";
+    pub fn unknown_route(detail: &'static str) -> Self {
         Self::new(StatusCode::NOT_FOUND, "unknown-route", detail)
-    }
-
-    pub fn bad_key(detail: String) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "bad-key", detail)
     }
 
     pub fn bad_request(detail: impl Into<Cow<'static, str>>) -> Self {
@@ -73,6 +72,12 @@ impl Problem {
     pub fn only(methods: &'static str) -> Self {
         let detail = format!("this route takes only {methods}");
         Self::new(StatusCode::METHOD_NOT_ALLOWED, "method-not-allowed", detail).with(ALLOW, methods)
+    }
+
+    pub fn reads_only() -> Self {
+        let detail =
+            "this port only reads; to invalidate, send DELETE /cache/NAME/KEY to `admin_listen`";
+        Self { detail: detail.into(), ..Self::only("GET, HEAD") }
     }
 
     pub fn url_too_long(limit: usize) -> Self {
@@ -105,12 +110,18 @@ impl Problem {
     }
 }
 
+impl From<BadKey> for Problem {
+    fn from(BadKey(detail): BadKey) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "bad-key", detail)
+    }
+}
+
 impl From<floodwall::Error> for Problem {
     fn from(error: floodwall::Error) -> Self {
         // Only a loader's error can hold anything from the database.
         let detail = error.to_string();
         match error.kind() {
-            ErrorKind::InvalidKey => Self::bad_key(detail),
+            ErrorKind::InvalidKey => BadKey(detail).into(),
             ErrorKind::LoadTimeout | ErrorKind::WaitTimeout => {
                 Self::new(StatusCode::GATEWAY_TIMEOUT, "late", detail)
             }

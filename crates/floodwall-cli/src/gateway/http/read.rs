@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use floodwall::{Cached, EntryState, Meta, Source};
+use floodwall::{Cached, EntryState};
 use futures_util::future::try_join_all;
 use hyper::{
     HeaderMap, Method, Response, StatusCode,
@@ -13,10 +13,17 @@ use hyper::{
     http::request::Parts,
 };
 
-use super::{Answer, Body, Problem, Routes, find_cache};
-use crate::gateway::{endpoint::Endpoint, key::RowKey, value::Value, wiring::Gateway};
-
-pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
+use super::{
+    Answer, Body, Problem, Routes,
+    cache_status::{CACHE_STATUS, Served},
+    find_cache,
+};
+use crate::gateway::{
+    endpoint::Endpoint,
+    key::{BadKey, RowKey},
+    value::Value,
+    wiring::Gateway,
+};
 
 /// `Age` for the first hour, so that a hit formats and allocates nothing.
 static AGES: LazyLock<Vec<HeaderValue>> = LazyLock::new(|| {
@@ -30,25 +37,32 @@ impl Routes for Reads {
 
     async fn answer(&self, request: &mut Parts) -> Answer {
         if !matches!(request.method, Method::GET | Method::HEAD) {
-            return Err(Problem::only("GET, HEAD"));
+            return Err(Problem::reads_only());
         }
         let path = request.uri.path().strip_prefix('/').unwrap_or_default();
-        let (endpoint, key) = find_cache(&self.0, path)?;
+        let (endpoint, key) = find_cache(&self.0, path)
+            .map_err(|unknown| on_the_wrong_port(path).unwrap_or(unknown))?;
         let may_load = !listed(&request.headers, &CACHE_CONTROL)
             .any(|directive| directive.eq_ignore_ascii_case(b"only-if-cached"));
         // The rarer paths are boxed, so that a hit does not carry their futures around.
         let Some(key) = key else {
             let query = request.uri.query().unwrap_or_default();
-            let (value, meta) = Box::pin(batch(endpoint, query, may_load)).await?;
-            return Ok(respond(&mut request.headers, &value, meta));
+            let (value, served) = Box::pin(batch(endpoint, query, may_load)).await?;
+            return Ok(respond(&mut request.headers, &value, served));
         };
-        let key = endpoint.key_in_path(key).map_err(Problem::bad_key)?;
+        // The empty text is a key, but is not what `/shop/?key=7` asks for.
+        if key.is_empty() && request.uri.query().and_then(key_parameters).is_some() {
+            return Err(Problem::bad_request("drop the `/` before the `?`"));
+        }
+        let key = endpoint.key_in_path(key)?;
         let found = match may_load {
             true => endpoint.cache.get(&key).await?,
             false => Box::pin(without_loading(endpoint, &key)).await?,
         };
-        let value = found.ok_or_else(Problem::absent)?;
-        Ok(respond(&mut request.headers, &value, Some(Cached::meta(&value))))
+        let served = Served::default().and(found.as_ref().map(Cached::meta));
+        let value =
+            found.as_deref().or(endpoint.empty_list.as_ref()).ok_or_else(Problem::absent)?;
+        Ok(respond(&mut request.headers, value, served))
     }
 }
 
@@ -65,48 +79,38 @@ async fn without_loading(
     }
 }
 
-/// The JSON array, and how its worst-served value was served.
 async fn batch(
     endpoint: &Endpoint,
     query: &str,
     may_load: bool,
-) -> Result<(Value, Option<Meta>), Problem> {
+) -> Result<(Value, Served), Problem> {
     let keys = batch_keys(endpoint, query)?;
     let found = match may_load {
         true => endpoint.cache.get_many(&keys).await?,
         false => try_join_all(keys.iter().map(|key| without_loading(endpoint, key))).await?,
     };
     let limit = endpoint.max_result_bytes;
-    if found.iter().flatten().map(|value| value.body.len()).sum::<usize>() > limit {
-        return Err(Problem::batch_too_large(format!(
-            "together the values pass `max_result_bytes`, which is {limit}; ask for fewer keys"
-        )));
-    }
     let mut array = Vec::new();
     for value in &found {
         array.push(if array.is_empty() { b'[' } else { b',' });
-        match value {
+        match value.as_deref().or(endpoint.empty_list.as_ref()) {
             Some(value) => value.embed(&mut array).ok_or_else(Problem::not_text)?,
             None => array.extend_from_slice(b"null"),
+        }
+        if array.len() >= limit {
+            return Err(Problem::batch_too_large(format!(
+                "together the values pass `max_result_bytes`, which is {limit}; ask for fewer keys"
+            )));
         }
     }
     array.push(b']');
 
-    let metas = || found.iter().flatten().map(Cached::meta);
-    let rank =
-        |meta: &Meta| (meta.stale, meta.source == Source::Loader, meta.source == Source::Redis);
-    let mut worst = metas().max_by_key(rank);
-    if let Some(worst) = &mut worst {
-        worst.age = metas().map(|meta| meta.age).max().unwrap_or_default();
-    }
-    Ok((Value::json(array.into()), worst))
+    let metas = found.iter().map(|value| value.as_ref().map(Cached::meta));
+    Ok((Value::json(array.into()), metas.fold(Served::default(), Served::and)))
 }
 
 fn batch_keys(endpoint: &Endpoint, query: &str) -> Result<Vec<RowKey>, Problem> {
-    let parameters = query.split('&').filter(|parameter| !parameter.is_empty());
-    let values: Option<Vec<_>> =
-        parameters.map(|parameter| parameter.strip_prefix("key=")).collect();
-    let values = values.filter(|values| !values.is_empty()).ok_or_else(|| {
+    let values = key_parameters(query).ok_or_else(|| {
         Problem::bad_request("ask for /CACHE/KEY, or /CACHE?key=1&key=2 with no other parameter")
     })?;
     if values.len() > endpoint.max_batch_keys {
@@ -115,16 +119,30 @@ fn batch_keys(endpoint: &Endpoint, query: &str) -> Result<Vec<RowKey>, Problem> 
             endpoint.max_batch_keys
         )));
     }
-    let key = |(index, value): (usize, &str)| {
-        endpoint
-            .key_in_query(value)
-            .map_err(|why| Problem::bad_key(format!("key {}: {why}", index + 1)))
+    let key = |(value, number): (&str, usize)| {
+        endpoint.key_in_query(value).map_err(|why| BadKey(format!("key {number}: {why}")).into())
     };
-    values.into_iter().enumerate().map(key).collect()
+    values.into_iter().zip(1..).map(key).collect()
+}
+
+/// The values, still encoded, if there is a `key=` and nothing else.
+fn key_parameters(query: &str) -> Option<Vec<&str>> {
+    let parameters = query.split('&').filter(|parameter| !parameter.is_empty());
+    let values: Option<Vec<_>> =
+        parameters.map(|parameter| parameter.strip_prefix("key=")).collect();
+    values.filter(|values| !values.is_empty())
+}
+
+/// For a path that names no cache.
+fn on_the_wrong_port(path: &str) -> Option<Problem> {
+    let detail = "this route is on the admin port, `admin_listen`; here, ask for /CACHE/KEY";
+    let first = path.split('/').next().unwrap_or_default();
+    matches!(first, "" | "cache" | "tag" | "stats" | "healthz" | "readyz" | "metrics")
+        .then(|| Problem::unknown_route(detail))
 }
 
 /// Takes over the request's header map, which hyper then keeps for the next request.
-fn respond(request_headers: &mut HeaderMap, value: &Value, meta: Option<Meta>) -> Response<Body> {
+fn respond(request_headers: &mut HeaderMap, value: &Value, served: Served) -> Response<Body> {
     let is_unchanged = listed(request_headers, &IF_NONE_MATCH)
         .any(|tag| tag == b"*" || tag.strip_prefix(b"W/").unwrap_or(tag) == value.etag.as_bytes());
     let mut headers = mem::take(request_headers);
@@ -139,28 +157,12 @@ fn respond(request_headers: &mut HeaderMap, value: &Value, meta: Option<Meta>) -
     headers.insert(ETAG, value.etag.clone());
     // No invalidation reaches a cache further out, so it must ask each time.
     headers.insert(CACHE_CONTROL, const { HeaderValue::from_static("no-cache") });
-    headers.insert(CACHE_STATUS, cache_status(meta));
-    if let Some(Meta { age, .. }) = meta {
-        let seconds = age.as_secs();
+    headers.insert(CACHE_STATUS, served.header());
+    if let Some(seconds) = served.age {
         headers.insert(AGE, AGES.get(seconds as usize).cloned().unwrap_or_else(|| seconds.into()));
     }
     *response.headers_mut() = headers;
     response
-}
-
-/// RFC 9211. The library does not say whether an absence was remembered or just loaded.
-fn cache_status(meta: Option<Meta>) -> HeaderValue {
-    match meta.map(|meta| (meta.stale, meta.source)) {
-        None => const { HeaderValue::from_static("floodwall; detail=absent") },
-        Some((true, _)) => const { HeaderValue::from_static("floodwall; hit; detail=stale") },
-        Some((_, Source::Local)) => {
-            const { HeaderValue::from_static("floodwall; hit; detail=local") }
-        }
-        Some((_, Source::Redis)) => {
-            const { HeaderValue::from_static("floodwall; hit; detail=redis") }
-        }
-        Some(_) => const { HeaderValue::from_static("floodwall; fwd=miss") },
-    }
 }
 
 /// The members of a comma-separated header, over all its lines.
@@ -170,4 +172,59 @@ fn listed<'a>(
 ) -> impl Iterator<Item = &'a [u8]> + use<'a> {
     let lines = headers.get_all(name).into_iter();
     lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        fuzz,
+        gateway::key::{KeyShape, KeyType},
+    };
+
+    #[test]
+    fn any_query_string_gives_the_keys_that_a_url_library_finds() {
+        let (shape, mut accepted) = (KeyShape::single(KeyType::Text), 0);
+        fuzz::cases(20_000, |rng| {
+            let query = fuzz::text(rng, "&key=|&key=|key=|&|=|+|%2|%26|%C3%A9|%FF|/|7", 6);
+            let Some(values) = key_parameters(&query) else { return };
+            let pairs: Vec<_> = url::form_urlencoded::parse(query.as_bytes()).collect();
+            assert_eq!(values.len(), pairs.len(), "{query:?}");
+            for (value, (name, expected)) in values.into_iter().zip(pairs) {
+                let key = shape.in_query(value).ok().map(|key| key.to_string());
+                let is_utf8 = !expected.contains(char::REPLACEMENT_CHARACTER);
+                assert_eq!(
+                    (&*name, key.as_deref()),
+                    ("key", is_utf8.then_some(&*expected)),
+                    "{query:?}"
+                );
+            }
+            accepted += 1;
+        });
+        assert!(accepted > 2000, "{accepted}");
+    }
+
+    #[test]
+    fn only_a_list_with_the_etag_or_a_star_gets_304() {
+        let value = Value::json("7".into());
+        let etag = value.etag.to_str().unwrap();
+        let status = |lines: &[&str]| {
+            let lines = lines.iter().map(|line| Some((IF_NONE_MATCH, line.parse().ok()?)));
+            let mut headers: HeaderMap = lines.collect::<Option<_>>()?;
+            Some(respond(&mut headers, &value, Served::default()).status().as_u16())
+        };
+        fuzz::cases(5000, |rng| {
+            let others = fuzz::text(
+                rng,
+                &format!("\"|,| |W/|\"a\"|{}", etag.trim_matches('"').split_at(15).0),
+                6,
+            );
+            let Some(unmatched) = status(&[&others]) else { return };
+            assert_eq!(unmatched, 200, "{others:?}");
+            let own = fuzz::pick(rng, &["", " ", "W/"]).to_owned() + etag;
+            for lines in [&[&*format!("{others},{own} ,{others}")][..], &[&others, &own], &["*"]] {
+                assert_eq!(status(lines), Some(304), "{lines:?}");
+            }
+        });
+    }
 }

@@ -1,30 +1,19 @@
 //! Read-only connections to one database, whichever kind it is.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
-use async_stream::try_stream;
+use anyhow::{Result, bail};
 use futures_util::{future::BoxFuture, stream::BoxStream};
-use sqlx::{
-    ConnectOptions, Connection, MySql, Pool, Postgres, Sqlite,
-    pool::{PoolConnection, PoolOptions},
-};
+use sqlx::{Connection, MySql, Postgres, Sqlite};
+use tokio::sync::Semaphore;
 
 use super::{
+    pool::Pool,
+    postgres,
     row::{Columns, Row},
     statement::Statement,
 };
 use crate::gateway::key::RowKey;
-
-/// `keys_query` reads a whole table, at the pace of the warm-up that consumes it.
-const SCAN_TIMEOUT: Duration = Duration::from_hours(1);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub type Rows<'a> = BoxStream<'a, Result<Row>>;
 pub type Options<D> = <<D as sqlx::Database>::Connection as Connection>::Options;
@@ -40,11 +29,21 @@ pub enum Dialect {
 pub trait Driver: sqlx::Database {
     fn options(url: &str) -> sqlx::Result<Options<Self>>;
 
-    /// Makes a new connection read-only, and limits its statements to `timeout`.
+    /// Makes a connection read-only, and limits its statements to `timeout`.
     fn restrict(
         connection: &mut Self::Connection,
         timeout: Duration,
     ) -> BoxFuture<'_, sqlx::Result<()>>;
+
+    /// Changes when the URL comes to mean other data than an open connection reads.
+    fn generation(_: &Options<Self>) -> Option<u64> {
+        None
+    }
+
+    /// A way in which this server may answer the gateway and its other clients differently.
+    fn caveat(_: &mut Self::Connection) -> BoxFuture<'_, Result<Option<&'static str>>> {
+        Box::pin(async { Ok(None) })
+    }
 
     /// Prepares the statement, and refuses columns that have no JSON form.
     fn describe<'a>(
@@ -64,11 +63,20 @@ pub struct Request<'a> {
 
 /// A pool, with its driver's type erased.
 pub trait Connections: Send + Sync {
+    /// Returns the server's [`Driver::caveat`].
+    fn log_in(&self) -> BoxFuture<'_, Result<Option<&'static str>>>;
+
     fn describe<'a>(&'a self, statement: &'a Statement) -> BoxFuture<'a, Result<Columns>>;
 
-    fn rows<'a>(&'a self, statement: &'a Statement, key: &'a RowKey) -> Rows<'a>;
+    /// Holds a permit of `cap` until the server has ended the statement, even an abandoned one.
+    fn rows<'a>(
+        &'a self,
+        statement: &'a Statement,
+        key: &'a RowKey,
+        cap: &'a Arc<Semaphore>,
+    ) -> Rows<'a>;
 
-    /// Runs on a connection outside the pool, as the loads that it feeds may need all of those.
+    /// As `rows`, for a statement that has no key and may take long.
     fn scan<'a>(&'a self, statement: &'a Statement) -> Rows<'a>;
 }
 
@@ -81,7 +89,9 @@ pub struct Database {
 
 impl Database {
     /// Connects only when first used, so that the gateway starts while the database is down.
-    pub fn open(url: &str, max_connections: u32, statement_timeout: Duration) -> Result<Self> {
+    pub fn open(url: &str, budget: u16, statement_timeout: Duration) -> Result<Self> {
+        // A warm-up needs one connection for its keys and another for their rows.
+        let size = budget.max(2).into();
         // To every server, a timeout of zero means none.
         let timeout = statement_timeout.max(Duration::from_millis(1));
         let (scheme, rest) = url.trim().split_once(':').unwrap_or_default();
@@ -89,17 +99,22 @@ impl Database {
         let url = &format!("{scheme}:{rest}");
         let (dialect, connections) = match scheme.as_str() {
             "postgres" | "postgresql" => {
-                (Dialect::Postgres, Pooled::<Postgres>::open(url, max_connections, timeout)?)
+                (Dialect::Postgres, Pool::<Postgres>::open(url, size, timeout)?)
             }
-            "mysql" | "mariadb" => {
-                (Dialect::MySql, Pooled::<MySql>::open(url, max_connections, timeout)?)
-            }
-            "sqlite" => (Dialect::Sqlite, Pooled::<Sqlite>::open(url, max_connections, timeout)?),
+            "mysql" | "mariadb" => (Dialect::MySql, Pool::<MySql>::open(url, size, timeout)?),
+            "sqlite" => (Dialect::Sqlite, Pool::<Sqlite>::open(url, size, timeout)?),
             _ => bail!("the database URL must start with postgres://, mysql:// or sqlite://"),
         };
-        let identity =
-            if dialect == Dialect::Sqlite { url.clone() } else { without_password(url)? };
+        let identity = match dialect {
+            Dialect::Postgres => without_password(url)? + &postgres::target(url)?,
+            Dialect::MySql => without_password(url)?,
+            Dialect::Sqlite => url.clone(),
+        };
         Ok(Self { dialect, connections, identity })
+    }
+
+    pub async fn log_in(&self) -> Result<Option<&'static str>> {
+        self.connections.log_in().await
     }
 
     pub(super) fn identity(&self) -> &str {
@@ -115,89 +130,4 @@ fn without_password(url: &str) -> Result<String> {
     // Fails only where a URL can have no password.
     let _ = url.set_password(None);
     Ok(url.into())
-}
-
-struct Pooled<D: Driver> {
-    pool: Pool<D>,
-    timeout: Duration,
-    is_reachable: AtomicBool,
-}
-
-impl<D: Driver> Pooled<D> {
-    fn open(url: &str, max_connections: u32, timeout: Duration) -> Result<Arc<dyn Connections>> {
-        // The driver's message may quote any piece of the URL.
-        let options = D::options(url).map_err(|_| {
-            anyhow!(
-                "the database URL is not valid. Check its port and options, and percent-encode \
-                 any of / ? # @ in its password"
-            )
-        })?;
-        let pool = PoolOptions::<D>::new()
-            .max_connections(max_connections.max(1))
-            .acquire_timeout(timeout.saturating_add(CONNECT_TIMEOUT))
-            .after_connect(move |connection, _| D::restrict(connection, timeout))
-            .connect_lazy_with(options.disable_statement_logging());
-        Ok(Arc::new(Self { pool, timeout, is_reachable: AtomicBool::new(false) }))
-    }
-
-    async fn connect(&self, timeout: Duration) -> Result<D::Connection> {
-        let connect = async {
-            let mut connection = self.pool.connect_options().connect().await?;
-            D::restrict(&mut connection, timeout).await?;
-            anyhow::Ok(connection)
-        };
-        let connected = tokio::time::timeout(CONNECT_TIMEOUT, connect).await;
-        connected.unwrap_or_else(|late| Err(late.into())).context("cannot connect to the database")
-    }
-
-    /// The pool retries a refused connection in silence. So until it has given one, and after it
-    /// has failed to, a direct attempt goes first, which fails at once and says why.
-    async fn acquire(&self) -> Result<PoolConnection<D>> {
-        if !self.is_reachable.load(Relaxed) {
-            self.connect(self.timeout).await?.close().await?;
-        }
-        let mut attempt = Attempt { is_reachable: &self.is_reachable, succeeded: false };
-        let connection = self.pool.acquire().await.context("no database connection")?;
-        attempt.succeeded = true;
-        Ok(connection)
-    }
-}
-
-/// Records the outcome when dropped, since a load that runs out of time is cancelled.
-struct Attempt<'a> {
-    is_reachable: &'a AtomicBool,
-    succeeded: bool,
-}
-
-impl Drop for Attempt<'_> {
-    fn drop(&mut self) {
-        self.is_reachable.store(self.succeeded, Relaxed);
-    }
-}
-
-impl<D: Driver> Connections for Pooled<D> {
-    fn describe<'a>(&'a self, statement: &'a Statement) -> BoxFuture<'a, Result<Columns>> {
-        Box::pin(async move { D::describe(&mut *self.acquire().await?, statement).await })
-    }
-
-    fn rows<'a>(&'a self, statement: &'a Statement, key: &'a RowKey) -> Rows<'a> {
-        Box::pin(try_stream! {
-            let mut connection = self.acquire().await?;
-            let request = Request { statement, key, timeout: self.timeout };
-            for await row in D::rows(&mut connection, request) {
-                yield row?;
-            }
-        })
-    }
-
-    fn scan<'a>(&'a self, statement: &'a Statement) -> Rows<'a> {
-        Box::pin(try_stream! {
-            let mut connection = self.connect(SCAN_TIMEOUT).await?;
-            let request = Request { statement, key: &RowKey::default(), timeout: SCAN_TIMEOUT };
-            for await row in D::rows(&mut connection, request) {
-                yield row?;
-            }
-            connection.close().await?;
-        })
-    }
 }

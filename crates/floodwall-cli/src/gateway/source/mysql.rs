@@ -39,9 +39,24 @@ impl Driver for MySql {
             };
             // The server also gives up on a reader that pauses, as a warm-up does.
             let pause = timeout.as_secs().max(60);
-            let settings = format!("SET SESSION {limit}, net_write_timeout = {pause}");
+            // A server's own defaults could pin each connection to one snapshot, or cut results short.
+            let settings = format!(
+                "SET SESSION {limit}, net_write_timeout = {pause}, autocommit = 1, sql_select_limit = {}",
+                u64::MAX
+            );
             connection.execute(AssertSqlSafe(settings)).await?;
             connection.execute("SET SESSION TRANSACTION READ ONLY").await.map(drop)
+        })
+    }
+
+    fn caveat(connection: &mut MySqlConnection) -> BoxFuture<'_, Result<Option<&'static str>>> {
+        let is_utc = "SELECT (CONVERT_TZ('2024-01-01', '+00:00', @@global.time_zone) = '2024-01-01' \
+                      AND CONVERT_TZ('2024-07-01', '+00:00', @@global.time_zone) = '2024-07-01') IS TRUE";
+        let caveat = "the server's time zone is not UTC, and the gateway's sessions are. To compare a \
+                      DATETIME with the time, write CONVERT_TZ(NOW(), '+00:00', @@global.time_zone)";
+        Box::pin(async move {
+            let is_utc: bool = connection.fetch_one(is_utc).await?.try_get(0)?;
+            Ok((!is_utc).then_some(caveat))
         })
     }
 
@@ -78,6 +93,14 @@ fn supported(columns: &[MySqlColumn]) -> Result<Columns> {
     for column in columns {
         let name = column.type_info().name();
         ensure!(!matches!(name, "GEOMETRY" | "VECTOR"), unsupported(column.name(), name));
+        // MariaDB sends such a value as digits. Only a flag tells, and sqlx shows flags nowhere else.
+        let is_computed_bit =
+            name == "BIT" && format!("{:?}", column.type_info()).contains("BINARY");
+        ensure!(
+            !is_computed_bit,
+            "column `{}` is a computed BIT, whose bytes are ambiguous. Add `+ 0` to it",
+            column.name()
+        );
     }
     Columns::new(columns)
 }
@@ -104,7 +127,8 @@ fn cell(row: &MySqlRow, index: usize) -> Result<Cell> {
         "DOUBLE" => Cell::Float(row.try_get_unchecked(index)?),
         "DECIMAL" => Cell::Text(text()?),
         "JSON" => Cell::Json(RawValue::from_string(text()?)?),
-        name @ ("DATE" | "DATETIME" | "TIMESTAMP" | "TIME") => Cell::Text(temporal(name, bytes)?),
+        "DATE" => Cell::Text(temporal("DATE", bytes)?),
+        name @ ("DATETIME" | "TIMESTAMP" | "TIME") => Cell::Moment(temporal(name, bytes)?),
         // The name says BINARY for text under a `_bin` collation too.
         _ if <str as Type<MySql>>::compatible(column_type) => Cell::Text(text()?),
         _ => Cell::Binary(bytes.to_vec()),
@@ -136,4 +160,32 @@ fn temporal(type_name: &str, bytes: &[u8]) -> Result<String> {
         "TIMESTAMP" => format!("{date}T{}+00:00", clock(0, 5)),
         _ => format!("{}{}", if field(1, 1) == 1 { "-" } else { "" }, clock(field(2, 4), 6)),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn any_bytes_are_a_time_unless_they_are_too_many() {
+        fuzz::cases(10_000, |rng| {
+            let (name, bytes) =
+                (fuzz::pick(rng, &["DATE", "DATETIME", "TIMESTAMP", "TIME"]), fuzz::bytes(rng, 16));
+            assert_eq!(temporal(name, &bytes).is_ok(), bytes.len() <= 13, "{name} {bytes:?}");
+        });
+    }
+
+    #[test]
+    fn any_datetime_keeps_its_fields() {
+        fuzz::cases(2000, |rng| {
+            let (year, micros) = (rng.u16(..10_000), rng.u32(..100_000) * 10 + rng.u32(1..10));
+            let fields = [12, 31, 23, 59, 59].map(|most| rng.u8(..=most));
+            let bytes = [&[11][..], &year.to_le_bytes(), &fields, &micros.to_le_bytes()].concat();
+            let [month, day, hour, minute, second] = fields;
+            let whole = format!("{year:04}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}");
+            assert_eq!(temporal("DATETIME", &bytes).unwrap(), format!("{whole}.{micros:06}"));
+            assert_eq!(temporal("DATETIME", &bytes[..8]).unwrap(), whole);
+        });
+    }
 }

@@ -6,7 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
-use hyper::{Request, StatusCode, Uri, header};
+use hyper::{
+    Request, StatusCode, Uri,
+    header::{self, HeaderValue},
+};
 use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
@@ -16,8 +19,12 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use rustls::{ClientConfig, RootCertStore};
 use tower_service::Service;
 
-use super::{Body, too_large};
-use crate::gateway::key::{BadKey, KeyShape, Part, RowKey};
+use super::{Fault, too_large};
+use crate::gateway::{
+    key::{BadKey, KeyShape, Part, RowKey},
+    template::Template,
+    value::Value,
+};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,9 +32,9 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Origin {
     /// Scheme, host and port.
     server: String,
-    /// The path and query: each text is followed by a part of the key, and the last by `tail`.
-    pieces: Vec<(String, usize)>,
-    tail: String,
+    /// The path and query.
+    target: Template,
+    user: String,
     authorization: Option<String>,
     connector: HttpsConnector<HttpConnector>,
     client: Client<HttpsConnector<HttpConnector>, Empty<Bytes>>,
@@ -35,28 +42,32 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub fn new(template: &str, key: &KeyShape, max_result_bytes: usize) -> Result<Self> {
+    pub fn new(template: &str, key: &KeyShape, max_result_bytes: usize) -> Result<Self, Fault> {
+        Self::parse(template, key, max_result_bytes).map_err(Fault::of("origin"))
+    }
+
+    fn parse(template: &str, key: &KeyShape, max_result_bytes: usize) -> Result<Self> {
         let (scheme, rest) = template.split_once("://").unwrap_or_default();
         let scheme = scheme.to_ascii_lowercase();
-        ensure!(
-            scheme == "http" || scheme == "https",
-            "origin must start with http:// or https://"
-        );
-        ensure!(!rest.contains('#'), "origin has a `#`, which is never sent. Write it as %23");
+        ensure!(scheme == "http" || scheme == "https", "it must start with http:// or https://");
+        ensure!(!rest.contains('#'), "it has a `#`, which is never sent. Write it as %23");
         let (authority, target) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
-        ensure!(!authority.contains('{'), "origin may have the key in its path, not in its host");
+        ensure!(!authority.contains('{'), "it may have the key in its path, not in its host");
         let (login, host) = authority.rsplit_once('@').unwrap_or(("", authority));
         let server = format!("{scheme}://{host}");
         ensure!(
             url::Url::parse(&server).is_ok(),
-            "origin has no valid host and port. In a password, write / as %2F and ? as %3F"
+            "it has no valid host and port. In a password, write / as %2F and ? as %3F"
         );
-        let (pieces, tail) = split_at_parts(target, &key.names())?;
+        let target = Template::parse(target, key)?;
+        for (part, name) in key.names().iter().enumerate() {
+            ensure!(target.uses(part), "it does not use the key. Put {{{name}}} in its path");
+        }
         let connector = connector(scheme == "https")?;
         let origin = Self {
             server,
-            pieces,
-            tail,
+            target,
+            user: login.split(':').next().unwrap_or_default().into(),
             authorization: (!login.is_empty()).then(|| basic_authorization(login)),
             client: Client::builder(TokioExecutor::new())
                 .pool_timer(TokioTimer::new())
@@ -64,13 +75,13 @@ impl Origin {
             connector,
             max_result_bytes,
         };
-        origin.url(|_| "0".into()).parse::<Uri>().context("origin is not a valid URL")?;
+        origin.url(|_| "0".into()).parse::<Uri>().context("it is not a valid URL")?;
         Ok(origin)
     }
 
-    /// The URL without its login.
+    /// The URL without its password.
     pub fn identity(&self) -> String {
-        self.url(|part| format!("{{{part}}}"))
+        format!("{}@{}", self.user, self.url(|part| format!("{{{part}}}")))
     }
 
     /// Servers resolve these as steps in the path, escaped or not.
@@ -83,7 +94,7 @@ impl Origin {
         Ok(())
     }
 
-    pub async fn load(&self, key: &RowKey) -> Result<Option<Body>> {
+    pub async fn load(&self, key: &RowKey) -> Result<Option<Value>> {
         let url = self.url(|part| utf8_percent_encode(&key.part_text(part), RESERVED).to_string());
         let mut request = Request::get(url)
             .header(header::USER_AGENT, concat!("floodwall/", env!("CARGO_PKG_VERSION")))
@@ -101,8 +112,15 @@ impl Origin {
             }
             status => bail!("the origin answered {status}"),
         }
+        let is_only = |name, plain: &[u8]| {
+            head.headers
+                .get_all(name)
+                .iter()
+                .all(|coding: &HeaderValue| coding.as_bytes().eq_ignore_ascii_case(plain))
+        };
         ensure!(
-            head.headers.get(header::CONTENT_ENCODING).is_none_or(|coding| coding == "identity"),
+            is_only(header::CONTENT_ENCODING, b"identity")
+                && is_only(header::TRANSFER_ENCODING, b"chunked"),
             "the origin compressed its answer. Have it honour `Accept-Encoding: identity`"
         );
         let bytes = match Limited::new(body, self.max_result_bytes).collect().await {
@@ -111,8 +129,8 @@ impl Origin {
             Err(error) => bail!("the origin's answer broke off: {error}"),
         };
         let content_type = head.headers.get(header::CONTENT_TYPE).and_then(|v| v.to_str().ok());
-        let content_type = content_type.unwrap_or("application/octet-stream").to_owned().into();
-        Ok(Some(Body { bytes, content_type }))
+        let content_type = content_type.unwrap_or("application/octet-stream");
+        Ok(Some(Value::new(content_type.as_bytes(), bytes)?))
     }
 
     /// Connects, with the TLS handshake, and sends no request.
@@ -124,29 +142,8 @@ impl Origin {
     }
 
     fn url(&self, part_text: impl Fn(usize) -> String) -> String {
-        let mut url = self.server.clone();
-        for (text, part) in &self.pieces {
-            url.extend([text.as_str(), &part_text(*part)]);
-        }
-        url + &self.tail
+        self.server.clone() + &self.target.fill(part_text)
     }
-}
-
-fn split_at_parts(target: &str, names: &[&str]) -> Result<(Vec<(String, usize)>, String)> {
-    let (mut pieces, mut rest) = (Vec::new(), target);
-    while let Some((text, after)) = rest.split_once('{') {
-        let (name, after) = after.split_once('}').context("origin has a `{` without its `}`")?;
-        let part = names.iter().position(|known| *known == name).with_context(|| {
-            format!("origin has {{{name}}}, but the key has only {{{}}}", names.join("}, {"))
-        })?;
-        pieces.push((text.to_owned(), part));
-        rest = after;
-    }
-    for (index, name) in names.iter().enumerate() {
-        let is_used = pieces.iter().any(|(_, part)| *part == index);
-        ensure!(is_used, "origin does not use the key. Put {{{name}}} in its path");
-    }
-    Ok((pieces, rest.to_owned()))
 }
 
 fn basic_authorization(login: &str) -> String {

@@ -71,6 +71,14 @@ impl Driver for Postgres {
     }
 }
 
+/// Where the URL leads, once `PGHOST` and its kin have filled in what it leaves out.
+pub fn target(url: &str) -> Result<String> {
+    let to = Postgres::options(url)?;
+    let target =
+        (to.get_host(), to.get_port(), to.get_username(), to.get_database(), to.get_options());
+    Ok(serde_json::to_string(&target)?)
+}
+
 /// A statement, wrapped so that each column arrives as JSON.
 struct Plan {
     sql: String,
@@ -214,5 +222,43 @@ impl Encode<'_, Postgres> for Parameter<'_> {
 
     fn produces(&self) -> Option<PgTypeInfo> {
         Some(self.type_info.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn any_answer_is_refused_or_becomes_json() {
+        let samples = [
+            r#"[["\\x00ff", null], []]"#,
+            r#"[1, -0.5e3, 9223372036854775807, "é"]"#,
+            r#"{"a": true}"#,
+        ];
+        let mut accepted = 0;
+        fuzz::cases(20_000, |rng| {
+            let form = fuzz::pick(rng, &[Form::Plain, Form::Hex, Form::Verbatim]);
+            let sample = fuzz::pick(rng, &samples);
+            let answer =
+                String::from_utf8_lossy(&fuzz::mutated(rng, sample.as_bytes())).into_owned();
+            let Ok(cell) = form.read(Some(&answer)) else { return };
+            let json = serde_json::to_string(&cell).unwrap();
+            assert!(serde_json::from_str::<&RawValue>(&json).is_ok(), "{answer:?}");
+            accepted += 1;
+        });
+        assert!(accepted > 200, "{accepted}");
+    }
+
+    #[test]
+    fn any_bytes_and_integers_keep_their_value() {
+        fuzz::cases(2000, |rng| {
+            let (bytes, number) = (fuzz::bytes(rng, 8), rng.i64(..) >> rng.u8(..64));
+            let cell = Form::Hex.read(Some(&format!(r#""\\x{}""#, hex::encode(&bytes))));
+            assert!(matches!(cell, Ok(Cell::Binary(read)) if read == bytes), "{bytes:?}");
+            let json = serde_json::to_string(&Form::Plain.read(Some(&number.to_string())).unwrap());
+            assert_eq!(json.unwrap().trim_matches('"'), number.to_string());
+        });
     }
 }

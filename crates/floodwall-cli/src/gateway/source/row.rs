@@ -16,6 +16,8 @@ pub enum Cell {
     Integer(i128),
     Float(f64),
     Text(String),
+    /// A time that its database would write in another way.
+    Moment(String),
     Binary(Vec<u8>),
     Array(Vec<Cell>),
     /// Passed on as the database wrote it, so that its numbers keep every digit.
@@ -42,7 +44,7 @@ impl Serialize for Cell {
             Self::Float(f64::INFINITY) => "Infinity".serialize(out),
             Self::Float(f64::NEG_INFINITY) => "-Infinity".serialize(out),
             Self::Float(_) => "NaN".serialize(out),
-            Self::Text(text) => text.serialize(out),
+            Self::Text(text) | Self::Moment(text) => text.serialize(out),
             Self::Binary(bytes) => BASE64_STANDARD.encode(bytes).serialize(out),
             Self::Array(cells) => cells.serialize(out),
             Self::Json(json) => json.serialize(out),

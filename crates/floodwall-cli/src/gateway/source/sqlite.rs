@@ -35,6 +35,14 @@ impl Driver for Sqlite {
         Box::pin(async move { connection.execute(AssertSqlSafe(pragmas)).await.map(drop) })
     }
 
+    /// A new file may be renamed over the old one.
+    #[cfg(unix)]
+    fn generation(options: &SqliteConnectOptions) -> Option<u64> {
+        use std::os::unix::fs::MetadataExt;
+
+        options.get_filename().metadata().ok().map(|file| file.ino())
+    }
+
     fn describe<'a>(
         connection: &'a mut SqliteConnection,
         statement: &'a Statement,

@@ -12,14 +12,14 @@ use anyhow::{Result, bail, ensure};
 use super::{
     database::Dialect,
     tokens::{Kind, Token, tokenize},
+    usage::{
+        Equality, after_casts, equality, is_name, is_negated, is_only_returned, is_range_bound,
+    },
 };
 use crate::gateway::key::KeyType;
 
 /// Follows a text parameter that is no row's key, such as a search term.
 const NOT_A_ROW_KEY: &str = "/* not a row key */";
-const BEFORE_CONDITION: &str = "where and or not on having when";
-const AFTER_CONDITION: &str = "and or then where group having window order limit offset fetch for \
-    lock union intersect except join inner left right full cross natural straight_join ,";
 
 /// SQL to send, and what to bind to each of its parameters.
 pub struct Statement {
@@ -27,18 +27,12 @@ pub struct Statement {
     pub bindings: Vec<Binding>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Binding {
     /// Which part of the key.
     pub part: usize,
     /// What to send it as.
     pub key_type: KeyType,
-}
-
-/// `column = parameter`, either way round, as ranges of tokens.
-struct Equality {
-    whole: Range<usize>,
-    column: Range<usize>,
 }
 
 impl Statement {
@@ -54,8 +48,20 @@ impl Statement {
             let is_text = matches!(key_type, KeyType::Text | KeyType::Lowercase);
             let is_exempt = query[span.end..].trim_start().starts_with(NOT_A_ROW_KEY)
                 || is_only_returned(&tokens, at);
+            let is_negated = is_negated(&tokens, at);
+            ensure!(
+                !is_text || !is_negated || is_exempt || is_range_bound(&tokens, at),
+                "the text parameter {0} stands under NOT or EXCEPT, where it cannot be a row's key. \
+                 Write `{0} {NOT_A_ROW_KEY}`, and invalidate by tag or by cache",
+                tokens[at].text
+            );
             let equality = equality(&tokens, at, key_type).filter(|equality| match key_type {
-                _ if is_exempt || tokens[equality.whole.start].span.start < copied => false,
+                _ if is_exempt
+                    || is_negated
+                    || tokens[equality.whole.start].span.start < copied =>
+                {
+                    false
+                }
                 // MySQL compares text with a number as numbers, so that 0 finds 'abc'.
                 KeyType::Integer => {
                     dialect == Dialect::MySql && is_name(&tokens[equality.column.clone()])
@@ -78,7 +84,15 @@ impl Statement {
             let (start, end) = (tokens[whole.start].span.start, tokens[whole.end - 1].span.end);
             let as_text = Binding { part, key_type: KeyType::Text };
             let given = statement.bind(as_text, dialect);
-            let exact = exact(text(&column), &statement.bind(as_text, dialect), key_type, dialect);
+            let mut column = text(&column).to_owned();
+            // A key is spelled as the JSON shows it, and for these types `::text` differs.
+            if dialect == Dialect::Postgres
+                && tokens[after_casts(&tokens, at + 1).min(tokens.len()) - 1]
+                    .is("inet timestamp timestamptz")
+            {
+                column = format!("to_json({column}) #>> '{{}}'");
+            }
+            let exact = exact(&column, &statement.bind(as_text, dialect), key_type, dialect);
             let (before, after) = (&query[start..span.start], &query[span.end..end]);
             statement.sql += &query[copied..start];
             statement.sql += &format!("({before}{given}{after} AND {exact})");
@@ -90,8 +104,17 @@ impl Statement {
 
     /// Adds a parameter, and returns how to write it.
     fn bind(&mut self, binding: Binding, dialect: Dialect) -> String {
-        self.bindings.push(binding);
-        if dialect == Dialect::Postgres { format!("${}", self.bindings.len()) } else { "?".into() }
+        if dialect != Dialect::Postgres {
+            self.bindings.push(binding);
+            return "?".into();
+        }
+        // GROUP BY needs a repeat to be the same parameter. Text takes its type from each place.
+        let is_repeat = |known: &Binding| *known == binding && binding.key_type == KeyType::Integer;
+        let index = self.bindings.iter().position(is_repeat).unwrap_or_else(|| {
+            self.bindings.push(binding);
+            self.bindings.len() - 1
+        });
+        format!("${}", index + 1)
     }
 }
 
@@ -103,6 +126,10 @@ fn one_select(query: &str, dialect: Dialect) -> Result<Vec<Token<'_>>> {
         "it must start with SELECT or WITH, as connections are read-only"
     );
     ensure!(!tokens.iter().any(|token| token.is(";")), "it must be one statement");
+    ensure!(
+        dialect != Dialect::MySql || !tokens.iter().any(|token| token.is("||")),
+        "what `||` means depends on sql_mode. Write OR, or CONCAT()"
+    );
     Ok(tokens)
 }
 
@@ -125,84 +152,102 @@ fn parameters(tokens: &[Token], parts: usize, dialect: Dialect) -> Result<Vec<(u
     }
     if let Some(unused) = (0..parts).find(|part| found.iter().all(|(_, used)| used != part)) {
         let other_form = if dialect == Dialect::Postgres { "" } else { " or ?" };
-        bail!("it does not use part {0} of the key. Add ${0}{other_form} to it", unused + 1);
+        let number = unused + 1;
+        match foreign_placeholder(tokens) {
+            Some(form) => bail!(
+                "{form} is not a parameter here. Write ${number}{other_form} for part {number} of the key"
+            ),
+            None => {
+                bail!("it does not use part {number} of the key. Add ${number}{other_form} to it")
+            }
+        }
     }
     Ok(found)
 }
 
-/// The condition around the parameter at `at`, if it is an equality with no other parameter.
-fn equality(tokens: &[Token], at: usize, key_type: KeyType) -> Option<Equality> {
-    let is = |at: usize, words| tokens.get(at).is_some_and(|token| token.is(words));
-    let mut key = at..at + 1;
-    if key_type == KeyType::Lowercase && at >= 2 && is(at - 2, "lower") && is(at + 1, ")") {
-        key = at - 2..at + 2;
-    }
-    key.end = after_casts(tokens, key.end);
-    let depth = tokens[key.start].depth;
-    let is_edge = |t: &Token, words| t.depth < depth || (t.depth == depth && t.is(words));
-    let start = tokens[..key.start].iter().rposition(|t| is_edge(t, BEFORE_CONDITION))? + 1;
-    let rest = tokens.get(key.end..)?;
-    let end = key.end + rest.iter().position(|t| is_edge(t, AFTER_CONDITION)).unwrap_or(rest.len());
-    let column = if key.end == end && is(key.start - 1, "= == <=>") {
-        start..key.start - 1
-    } else if key.start == start && is(key.end, "= == <=>") {
-        key.end + 1..end
-    } else {
-        return None;
-    };
-    let operand = tokens.get(column.clone())?;
-    let is_operand = !operand.first()?.is("any all some")
-        && !operand
-            .iter()
-            .any(|t| t.kind == Kind::Parameter || is_edge(t, "select then else end ,"));
-    // `lower(name) = 'ann'` finds Ann, whose own key is another entry unless keys fold as well.
-    let changes_case = operand[0].is("lower upper lcase ucase") && is(column.start + 1, "(");
-    let folds = key_type == KeyType::Lowercase;
-    (is_operand && (folds || !changes_case)).then_some(Equality { whole: start..end, column })
-}
-
-fn is_name(tokens: &[Token]) -> bool {
-    tokens.iter().all(|token| token.kind != Kind::Symbol || token.is("."))
-}
-
-/// A parameter that is an item of the outer select list finds no row.
-fn is_only_returned(tokens: &[Token], at: usize) -> bool {
-    let mut outer = tokens[..at].iter().filter(|token| token.depth == 0);
-    let clause = outer.rfind(|token| token.is("select from"));
-    tokens[at].depth == 0
-        && clause.is_some_and(|clause| clause.is("select"))
-        && tokens[at - 1].is("select ,")
-        && tokens.get(after_casts(tokens, at + 1)).is_none_or(|next| next.is("as , from"))
-}
-
-/// Skips any `::type` and `COLLATE name` that start at `at`.
-fn after_casts(tokens: &[Token], mut at: usize) -> usize {
-    while tokens.get(at).is_some_and(|token| token.is(":: collate")) {
-        at += 2;
-    }
-    at
-}
-
-/// As in `name > $2`, the cursor of a page.
-fn is_range_bound(tokens: &[Token], at: usize) -> bool {
-    tokens[at - 1].is("< <= > >=")
+/// How another client library would write a parameter, if the query seems to.
+fn foreign_placeholder(tokens: &[Token]) -> Option<&'static str> {
+    tokens.iter().enumerate().find_map(|(at, token)| {
+        let adjoining = tokens.get(at + 1).filter(|next| next.span.start == token.span.end);
+        match (token.text, adjoining.map(|next| (next.kind, next.text))) {
+            ("%", Some((_, "s" | "d" | "("))) | ("'%s'", _) => Some("%s"),
+            (":" | "=:", Some((Kind::Word, _))) => Some(":name"),
+            ("@", Some((Kind::Word, _))) => Some("@name"),
+            ("{", _) => Some("{name}"),
+            ("?", _) if token.kind == Kind::Symbol => Some("?"),
+            _ => None,
+        }
+    })
 }
 
 /// The condition that `column`, folded as keys are, is `parameter` byte for byte.
 fn exact(column: &str, parameter: &str, key_type: KeyType, dialect: Dialect) -> String {
     let fold = if key_type == KeyType::Lowercase { "lower" } else { "" };
-    let same_bytes = match dialect {
+    match dialect {
         Dialect::Postgres => {
             format!(r#"{fold}(({column})::text COLLATE "default") COLLATE "C" = {parameter}"#)
         }
-        Dialect::MySql => format!(
-            "CAST({fold}(CONVERT({column} USING utf8mb4)) AS BINARY) = CAST({parameter} AS BINARY)"
-        ),
+        Dialect::MySql => {
+            let column = match key_type {
+                // A number may print as 007 or 7.00, and the YEAR 2024 equals 24.
+                KeyType::Integer => &format!(
+                    "IF(CHARSET({column}) = 'binary', CONCAT(CAST({column} + 0 AS DECIMAL(65))), {column})"
+                ),
+                _ => column,
+            };
+            format!(
+                "CAST({fold}(CONVERT({column} USING utf8mb4)) AS BINARY) = CAST({parameter} AS BINARY)"
+            )
+        }
         Dialect::Sqlite => format!("{fold}(CAST({column} AS TEXT)) COLLATE BINARY = {parameter}"),
-    };
-    match key_type {
-        // A numeric column is exact already, and may print as 007 or 7.00.
-        KeyType::Integer => format!("(CHARSET({column}) = 'binary' OR {same_bytes})"),
-        _ => same_bytes,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    const QUERIES: [&str; 5] = [
+        "SELECT a, '?$2' FROM t /* ? */ WHERE t.a = $1 AND NOT (b > $1::text) -- $3\nLIMIT 1;",
+        "SELECT $1 AS a FROM t WHERE lower(a) = lower($1) COLLATE c OR ($1 = `b` && c)",
+        "WITH k AS (SELECT 1 FROM t WHERE $1::text::inet = a) SELECT * FROM k",
+        "SELECT CASE WHEN a = ? THEN 1 END FROM t",
+        "SELECT a[1] FROM t WHERE a LIKE $1 /* not a row key */",
+    ];
+
+    #[test]
+    fn any_query_is_refused_or_sent_with_a_binding_for_each_parameter() {
+        let mut accepted = 0;
+        fuzz::cases(20_000, |rng| {
+            let dialect = fuzz::pick(rng, &[Dialect::Postgres, Dialect::MySql, Dialect::Sqlite]);
+            let key = [fuzz::pick(rng, &[KeyType::Integer, KeyType::Text, KeyType::Lowercase])];
+            let sample = fuzz::pick(rng, &QUERIES);
+            let query = match rng.bool() {
+                true => {
+                    String::from_utf8_lossy(&fuzz::mutated(rng, sample.as_bytes())).into_owned()
+                }
+                false => format!(
+                    "SELECT {}",
+                    fuzz::text(rng, "$1 |$1 |= |a |where |not |lower|(|)|::|, |from ", 8)
+                ),
+            };
+            let Ok(Statement { sql, bindings }) = Statement::new(&query, &key, dialect) else {
+                return;
+            };
+            let tokens = tokenize(&sql, dialect).unwrap_or_else(|_| panic!("{query:?}"));
+            let mut sent: Vec<_> = tokens
+                .iter()
+                .filter(|token| token.kind == Kind::Parameter)
+                .map(|token| token.text)
+                .collect();
+            if dialect == Dialect::Postgres {
+                sent.sort_unstable();
+                sent.dedup();
+            }
+            assert!(!sent.is_empty() && sent.len() == bindings.len(), "{query:?} {sql:?}");
+            accepted += 1;
+        });
+        assert!(accepted > 2000, "{accepted}");
     }
 }

@@ -40,7 +40,10 @@ pub fn tokenize(sql: &str, dialect: Dialect) -> Result<Vec<Token<'_>>> {
         let span = start..start + length;
         start = span.end;
         let Some(kind) = kind else { continue };
-        let text = &sql[span.clone()];
+        let text = match &sql[span.clone()] {
+            "&&" if dialect == Dialect::MySql => "AND",
+            text => text,
+        };
         depth = depth.saturating_sub(usize::from(matches!(text, ")" | "]")));
         tokens.push(Token { kind, text, span, depth });
         depth += usize::from(matches!(text, "(" | "["));
@@ -72,6 +75,7 @@ fn next(rest: &str, dialect: Dialect) -> Option<(Option<Kind>, usize)> {
             let tag = &rest[..rest[1..].find('$')? + 2];
             (Kind::Quoted, rest[tag.len()..].find(tag)? + 2 * tag.len())
         }
+        [b'&', b'&', ..] | [b'|', b'|', ..] => (Kind::Symbol, 2),
         [b'<' | b'>' | b'=' | b'!' | b':', ..] => (Kind::Symbol, run(0, |c| "<>=!:".contains(c))),
         _ if is_in_word(first) => (Kind::Word, run(0, is_in_word)),
         _ => (Kind::Symbol, first.len_utf8()),
@@ -91,5 +95,34 @@ fn quoted(rest: &str, backslash_escapes: bool) -> Option<usize> {
             return Some(at + 1);
         }
         at += if is_quote || (backslash_escapes && bytes[at] == b'\\') { 2 } else { 1 };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn any_text_is_refused_or_split_in_order_with_only_spaces_and_comments_left_out() {
+        let mut accepted = 0;
+        fuzz::cases(20_000, |rng| {
+            let dialect = fuzz::pick(rng, &[Dialect::Postgres, Dialect::MySql, Dialect::Sqlite]);
+            let sql = fuzz::text(rng, "'|\"|`|e'|$|$1|$a$|?|--|#|/*|*/|[|]|(|)|::|=|&&|a| ", 10);
+            let Ok(tokens) = tokenize(&sql, dialect) else { return };
+            let mut end = 0;
+            for span in tokens
+                .iter()
+                .map(|token| token.span.clone())
+                .chain(std::iter::once(sql.len()..usize::MAX))
+            {
+                let gap = sql[end..span.start].trim_start();
+                let is_comment = ["--", "#", "/*"].iter().any(|start| gap.starts_with(start));
+                assert!(!span.is_empty() && (gap.is_empty() || is_comment), "{sql:?}");
+                end = span.end;
+            }
+            accepted += 1;
+        });
+        assert!(accepted > 5000, "{accepted}");
     }
 }

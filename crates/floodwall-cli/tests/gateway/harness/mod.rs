@@ -126,6 +126,10 @@ impl Gateway {
         find().unwrap()
     }
 
+    pub fn times_logged(&self, text: &str) -> usize {
+        self.log().lines().filter(|line| line.contains(text)).count()
+    }
+
     pub fn send_sigterm(&self) {
         let pid = self.process.id().to_string();
         assert!(Command::new("kill").args(["-TERM", &pid]).status().unwrap().success());

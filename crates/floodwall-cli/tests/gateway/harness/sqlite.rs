@@ -1,6 +1,6 @@
 //! A SQLite file that a test writes and the gateway reads.
 
-use std::thread;
+use std::{path::PathBuf, thread};
 
 use sqlx::{AssertSqlSafe, Connection, SqliteConnection};
 use tempfile::TempDir;
@@ -20,7 +20,11 @@ impl Sqlite {
     }
 
     pub fn url(&self) -> String {
-        format!("sqlite://{}/test.sqlite", self.0.path().display())
+        format!("sqlite://{}", self.path().display())
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.0.path().join("test.sqlite")
     }
 
     /// The `[database]` table. Settings can follow it.

@@ -54,6 +54,8 @@ fn mariadb() {
     db.refuses_to_write("SELECT NEXTVAL(counter) + ? AS n", "READ ONLY");
     db.stops_a_slow_query("SELECT SLEEP(? * 60) AS n", "max_statement_time");
 
+    follows_no_server_default(&server, &db);
+
     let point = "SELECT POINT(1, ?) AS place";
     assert!(db.refusal("integer", point, "").contains("`place` has the unsupported type GEOMETRY"));
     server.execute(
@@ -61,8 +63,18 @@ fn mariadb() {
          INSERT INTO thing VALUES
            (1, '7', 18446744073709551615, 9007199254740993, x'67E5504410B1426F9247BB680E5FE0C8'),
            (2, '7abc', 18446744073709551614, 9007199254740992, NULL), (3, 'abc', NULL, NULL, NULL),
-           (4, '007', NULL, NULL, NULL), (5, '7 ', NULL, NULL, NULL)",
+           (4, '007', NULL, NULL, NULL), (5, '7 ', NULL, NULL, NULL);
+         CREATE TABLE event (n int, year year, time datetime, flags bit(8));
+         INSERT INTO event VALUES (1, 2024, '2024-02-29 12:30:00', 7)",
     );
+    let at_time = "SELECT n FROM event WHERE time = ?";
+    assert!(
+        db.refusal("text", at_time, "keys_query = 'SELECT time FROM event'").contains("cast it")
+    );
+    let bits = "SELECT MAX(flags) AS most FROM event WHERE n = ?";
+    assert!(db.refusal("integer", bits, "").contains("`most` is a computed BIT"));
+    let either = "SELECT n FROM login WHERE n = 5 || name = ?";
+    assert!(db.refusal("text", either, "").contains("Write OR"));
     let filter = |column| format!("keys_query = 'SELECT {column} FROM thing'\nbloom_filter = true");
     let by = |condition| format!("SELECT n FROM thing WHERE {condition}");
     let gateway = db.serve(&[
@@ -71,8 +83,18 @@ fn mariadb() {
         cache("big", "integer", &by("thing.big = ?"), &filter("big")),
         cache("amount", "integer", &by("amount = ?"), &filter("amount")),
         cache("id", "uuid", &by("id = UNHEX(REPLACE(?, '-', ''))"), &filter("id")),
+        cache("year", "integer", "SELECT n FROM event WHERE year = ?", ""),
+        cache("both", "text", "SELECT n FROM login WHERE n = 1 && name = ? XOR false", ""),
+        cache(
+            "time",
+            "text",
+            at_time,
+            "keys_query = 'SELECT CAST(time AS CHAR) FROM event'\nbloom_filter = true",
+        ),
+        cache("bits", "integer", bits, ""),
         cache("login", "lowercase", "SELECT n FROM login WHERE name = ?", ""),
     ]);
+    fails(&gateway, "bits", "1", "computed BIT");
     fails(&gateway, "point", "1", "unsupported type");
     for path in [
         "/code/7",
@@ -82,7 +104,28 @@ fn mariadb() {
     ] {
         assert_eq!(gateway.get(path).json(), json!({"n": 1}), "{path}");
     }
+    assert_eq!([gateway.get("/year/2024").status, gateway.get("/year/24").status], [200, 404]);
+    assert_eq!([gateway.get("/both/ann").status, gateway.get("/both/ANN").status], [200, 404]);
+    assert_eq!(gateway.get("/time/2024-02-29%2012:30:00").json(), json!({"n": 1}));
     assert_eq!(gateway.get("/code/0").problem(), "404 absent");
     assert_eq!(gateway.get("/login/CY").json(), json!({"n": 40}));
     assert_eq!(gateway.get("/login/%C3%A4nn").problem(), "404 absent");
+}
+
+fn follows_no_server_default(server: &MariaDb, db: &Db) {
+    server.execute(
+        "CREATE TABLE stock (shop int, n int); INSERT INTO stock VALUES (1, 1), (1, 1);
+         SET GLOBAL autocommit = 0, GLOBAL sql_select_limit = 1",
+    );
+    let query = "SELECT n FROM stock WHERE shop = ?";
+    let gateway = db.serve(&[cache("stock", "integer", query, "rows = 'many'")]);
+    assert_eq!(gateway.get("/stock/1").json(), json!([{"n": 1}, {"n": 1}]));
+    server.execute("UPDATE stock SET n = 2; COMMIT");
+    gateway.admin("DELETE", "/cache/stock/1");
+    assert_eq!(gateway.get("/stock/1").json(), json!([{"n": 2}, {"n": 2}]));
+
+    let warns = || gateway.config.run("check", &[]).unwrap().contains("time zone is not UTC");
+    assert!(warns());
+    server.execute("SET GLOBAL autocommit = 1, GLOBAL time_zone = '+00:00'");
+    assert!(!warns());
 }

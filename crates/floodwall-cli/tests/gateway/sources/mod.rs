@@ -1,5 +1,7 @@
 //! Sources, keys and values. Each database starts once and goes through every case.
 
+mod connections;
+mod keys_query;
 mod mariadb;
 mod origin;
 mod postgres;
@@ -83,6 +85,12 @@ impl Db<'_> {
             cache("page", "text", &format!("{one} ORDER BY n LIMIT 1"), "rows = 'many'"),
             cache("listed", "text", one, &format!("rows = 'many'\n{filter}")),
             cache("total", "text", "SELECT count(*) AS n FROM login l WHERE ($1 = l.name)", ""),
+            cache(
+                "sure",
+                "text",
+                "SELECT n FROM login WHERE NOT (n = 0) AND n IS NOT NULL AND name = $1",
+                "",
+            ),
             cache("folded", "lowercase", "SELECT n FROM login WHERE lower(name) = $1", filter),
         ]);
         for (key, n) in [("ann", 1), ("BOB", 2), ("bob", 3), ("Cy", 4)] {
@@ -93,10 +101,11 @@ impl Db<'_> {
         }
         for key in ["ANN", "ann%20", "%C3%A4nn", "cy"] {
             let get = |cache| gateway.get(&format!("/{cache}/{key}"));
-            for cache in ["one", "filtered", "listed"] {
+            for cache in ["one", "filtered", "sure"] {
                 assert_eq!(get(cache).problem(), "404 absent", "{column_type} {cache} {key}");
             }
             assert_eq!([get("page").json(), get("total").json()], [json!([]), json!({"n": 0})]);
+            assert_eq!(get("listed").json(), json!([]));
         }
         assert_eq!(gateway.get("/folded/CY").json(), json!({"n": 4}));
         assert_eq!(gateway.get("/folded/cy%20").problem(), "404 absent");
@@ -170,16 +179,6 @@ fn fails(gateway: &Gateway, cache: &str, key: &str, cause: &str) {
     let reply = gateway.get(&format!("/{cache}/{key}"));
     assert_eq!(reply.status, 502, "{}", reply.text());
     assert!(!reply.text().contains(cause) && !reply.text().contains("SELECT"), "{}", reply.text());
-    let (log, name) = (gateway.log(), format!("cache `{cache}`"));
+    let (log, name) = (gateway.log(), format!(r#""cache":"{cache}""#));
     assert!(log.lines().any(|line| line.contains(&name) && line.contains(cause)), "{cause}");
-}
-
-#[test]
-fn a_database_that_is_down_fails_loads_and_keeps_its_password() {
-    for scheme in ["postgres", "mysql"] {
-        let url = format!("{scheme}://app:${{SECRET}}@127.0.0.1:{}/shop", testbed::free_port());
-        let (db, query) = (Db { url, execute: &|_| () }, "SELECT 1 FROM shop WHERE id = $1");
-        fails(&db.serve(&[cache("shop", "integer", query, "")]), "shop", "1", "refused");
-        assert!(db.refusal("integer", query, "").contains("cannot connect to the database"));
-    }
 }

@@ -44,6 +44,7 @@ fn a_login_is_sent_and_any_answer_but_a_whole_200_or_a_404_fails() {
         ("moved", "302 Found\r\nLocation: /whole/1\r\n\r\n".into(), "redirects are not followed"),
         ("broken", "500 Oops\r\n\r\n".into(), "answered 500"),
         ("zipped", "200 OK\r\nContent-Encoding: gzip\r\n\r\n".into(), "compressed"),
+        ("packed", "200 OK\r\nTransfer-Encoding: gzip, chunked\r\n\r\n".into(), "compressed"),
         ("short", "200 OK\r\nContent-Length: 9\r\n\r\nx".into(), "broke off"),
         ("endless", endless, "larger than 1000 bytes"),
     ];
@@ -73,13 +74,13 @@ fn a_bad_template_is_refused() {
         ("ftp://127.0.0.1/{key}", "must start with http"),
         ("http://{key}/a", "not in its host"),
         ("http://127.0.0.1:1/a", "does not use the key"),
-        ("http://127.0.0.1:1/{id}", "has only {key}"),
-        ("http://127.0.0.1:1/{key", "without its `}`"),
+        ("http://127.0.0.1:1/{id}", "a part of the key: {key}"),
+        ("http://127.0.0.1:1/{key", "a part of the key: {key}"),
         ("http://127.0.0.1:1/a b/{key}", "not a valid URL"),
         ("http://me:${SECRET}/@127.0.0.1:1/{key}", "write / as %2F"),
     ] {
         let message = ConfigFile::new(table("page", url)).run("check", &[]).unwrap_err();
-        assert!(message.contains(cause), "{url}: {message}");
+        assert!(message.contains(cause) && !message.contains("origin: origin"), "{url}: {message}");
     }
 }
 

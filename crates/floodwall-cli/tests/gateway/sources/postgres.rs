@@ -73,19 +73,29 @@ fn postgres() {
     server.execute(
         "CREATE TABLE thing (id uuid, label text, mood mood, n int);
          INSERT INTO thing SELECT id::uuid, id, 'calm', 1
-         FROM (VALUES ('67e55044-10b1-426f-9247-bb680e5fe0c8')) AS v (id)",
+         FROM (VALUES ('67e55044-10b1-426f-9247-bb680e5fe0c8')) AS v (id);
+         CREATE TABLE visit AS SELECT inet '127.0.0.1' AS ip, timestamptz '2024-02-29 07:00Z' AS time",
     );
     let filter = "keys_query = 'SELECT id FROM thing'\nbloom_filter = true";
     let gateway = db.serve(&[
         cache("point", "integer", point, ""),
         cache("thing", "uuid", "SELECT n FROM thing WHERE id = $1 AND label = $1", filter),
         cache("cast", "text", "SELECT id FROM person WHERE id = $1::text::int4", ""),
+        cache(
+            "visit",
+            "[{name = 'ip', type = 'text'}, {name = 'time', type = 'text'}]",
+            "SELECT 1 AS n FROM visit WHERE ip = $1::text::inet AND $2::text::timestamptz = time",
+            "keys_query = 'SELECT ip, time FROM visit'\nbloom_filter = true",
+        ),
+        cache("groups", "integer", "SELECT n / $1 AS n FROM thing GROUP BY n / $1", ""),
         cache("mood", "text", "SELECT n FROM thing WHERE mood = $1", ""),
         cache("login", "lowercase", "SELECT n FROM login WHERE name = $1", ""),
     ]);
     fails(&gateway, "point", "1", "unsupported type");
     assert_eq!(gateway.get("/thing/67E5504410B1426F9247BB680E5FE0C8").json(), json!({"n": 1}));
     assert_eq!([gateway.get("/cast/2").status, gateway.get("/cast/02").status], [200, 404]);
+    assert_eq!(gateway.get("/visit/127.0.0.1/2024-02-29T07:00:00+00:00").json(), json!({"n": 1}));
+    assert_eq!(gateway.get("/groups/1").json(), json!({"n": 1}));
     assert_eq!(gateway.get("/mood/calm").json(), json!({"n": 1}));
     assert_eq!(gateway.get("/login/CY").json(), json!({"n": 40}));
     assert_eq!(gateway.get("/login/a%00").status, 400);

@@ -57,6 +57,10 @@ fn a_query_that_cannot_be_made_safe_is_refused() {
         ("WITH k AS (SELECT ? AS a) SELECT b FROM t JOIN k USING (a)", "several spellings"),
         ("SELECT ? = a FROM t", "several spellings"),
         ("SELECT b FROM t WHERE $1 = a NOT b LIMIT a = $1", "several spellings"),
+        ("SELECT b FROM t WHERE NOT a = ?", "under NOT"),
+        ("SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM t WHERE b > 0 AND (a = ?))", "under NOT"),
+        ("SELECT b FROM t WHERE b NOT IN (SELECT b FROM t WHERE a = ?)", "under NOT"),
+        ("SELECT b FROM t EXCEPT SELECT b FROM t WHERE a = ?", "under NOT"),
         ("SELECT b FROM t WHERE = ?", "several spellings"),
         ("SELECT b FROM t", "does not use part 1"),
         ("SELECT b FROM t WHERE a = ? OR b = ?", "write $1 both times"),
@@ -69,4 +73,16 @@ fn a_query_that_cannot_be_made_safe_is_refused() {
         let message = db.refusal("text", query, "");
         assert!(message.contains(cause), "{query}: {message}");
     }
+}
+
+#[test]
+fn a_file_renamed_over_the_database_is_read_from_the_next_load_on() {
+    let [old, new] =
+        [1, 2].map(|n| Sqlite::create(&format!("CREATE TABLE t AS SELECT 7 AS id, {n} AS n")));
+    let db = Db { url: old.url(), execute: &|_| () };
+    let gateway = db.serve(&[cache("t", "integer", "SELECT n FROM t WHERE id = ?", "")]);
+    assert_eq!(gateway.get("/t/7").json(), json!({"n": 1}));
+    std::fs::rename(new.path(), old.path()).unwrap();
+    gateway.admin("DELETE", "/cache/t");
+    assert_eq!(gateway.get("/t/7").json(), json!({"n": 2}));
 }

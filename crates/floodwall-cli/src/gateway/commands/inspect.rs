@@ -1,0 +1,54 @@
+//! `floodwall inspect`.
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::Result;
+use heck::ToSnakeCase;
+use serde_json::json;
+
+use super::{find, open, parse_key};
+
+#[derive(clap::Args)]
+pub struct Inspect {
+    /// The gateway's TOML file
+    config: PathBuf,
+    /// The cache's name
+    cache: String,
+    /// The key; a composite one as in a URL, such as 7/50
+    #[arg(allow_negative_numbers = true)]
+    key: String,
+}
+
+impl Inspect {
+    pub async fn run(self) -> Result<()> {
+        let (_, gateway) = open(&self.config).await?;
+        let endpoint = find(&gateway, &self.cache)?;
+        let entry = endpoint.cache.inspect(&parse_key(endpoint, &self.key)?).await?;
+        let seconds = |span: Option<Duration>| span.map(|span| span.as_millis() as f64 / 1e3);
+        let value = entry.value.as_deref();
+        let facts = [
+            ("redis_key", json!(entry.redis_key)),
+            ("state", json!(format!("{:?}", entry.state).to_snake_case())),
+            ("age_seconds", json!(seconds(entry.age))),
+            ("fresh_for_seconds", json!(seconds(entry.fresh_for))),
+            ("lease_seconds", json!(seconds(entry.lease))),
+            ("content_type", json!(value.and_then(|value| value.content_type.to_str().ok()))),
+            ("bytes", json!(value.map(|value| value.body.len()))),
+        ];
+        // Written by hand so that the value is the very bytes that a client gets.
+        let mut report = b"{\n".to_vec();
+        for (name, fact) in facts {
+            writeln!(report, "  \"{name}\": {fact},")?;
+        }
+        write!(report, "  \"value\": ")?;
+        if value.and_then(|value| value.embed(&mut report)).is_none() {
+            write!(report, "null")?;
+        }
+        writeln!(report, "\n}}")?;
+        Ok(io::stdout().write_all(&report)?)
+    }
+}

@@ -1,0 +1,65 @@
+//! `floodwall invalidate`.
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::{Result, bail};
+use floodwall::ErrorKind;
+
+use super::{find, open, parse_keys};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true))]
+#[command(override_usage = "floodwall invalidate <CONFIG> <CACHE> <KEY>...
+       floodwall invalidate <CONFIG> <CACHE> --all
+       floodwall invalidate <CONFIG> --tag <TAG> [--force]")]
+pub struct Invalidate {
+    /// The gateway's TOML file
+    config: PathBuf,
+    /// The cache's name
+    #[arg(required_unless_present = "tag", conflicts_with = "tag")]
+    cache: Option<String>,
+    /// The keys; a composite one as in a URL, such as 7/50
+    #[arg(value_name = "KEY", group = "what", allow_negative_numbers = true)]
+    keys: Vec<String>,
+
+    /// Invalidate every entry of the cache
+    #[arg(long, group = "what")]
+    all: bool,
+
+    /// Invalidate every entry that carries this tag, in every cache
+    #[arg(long, group = "what")]
+    tag: Option<String>,
+
+    /// Invalidate the tag though no cache of this config has it, as for another service's
+    #[arg(long, conflicts_with = "cache")]
+    force: bool,
+}
+
+impl Invalidate {
+    pub async fn run(self) -> Result<()> {
+        let (config, gateway) = open(&self.config).await?;
+        if self.tag.as_ref().is_some_and(|tag| !self.force && gateway.spellings(tag).is_empty()) {
+            let known: Vec<_> = config.cache.values().flat_map(|cache| &cache.tags).collect();
+            bail!(
+                "nothing was invalidated: the tag fits none of this config's `tags`, which are {known:?}. Correct it, or add --force if another service uses it"
+            );
+        }
+        let outcome = match self.cache.map(|name| find(&gateway, &name)).transpose()? {
+            None => gateway.invalidate_tag(&self.tag.unwrap_or_default()).await,
+            Some(endpoint) if self.all => endpoint.cache.clear().await,
+            Some(endpoint) => {
+                endpoint.cache.invalidate_many(&parse_keys(endpoint, &self.keys)?).await
+            }
+        };
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::Undelivered => {
+                bail!("Redis did not take the invalidation; run this again when it is back")
+            }
+            outcome => outcome?,
+        }
+        Ok(writeln!(io::stdout(), "invalidated")?)
+    }
+}

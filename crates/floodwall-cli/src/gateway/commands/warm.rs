@@ -1,0 +1,118 @@
+//! `floodwall warm`.
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use floodwall::{BoxError, EntryState, WarmReport};
+use futures_util::{StreamExt, TryStreamExt, future, stream};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{find, open, parse_keys, require_redis};
+use crate::{gateway::endpoint::Endpoint, signal};
+
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+const INSPECTIONS_AT_ONCE: usize = 256;
+
+#[derive(clap::Args)]
+pub struct Warm {
+    /// The gateway's TOML file
+    config: PathBuf,
+    /// The cache's name [default: every cache that has a keys_query]
+    cache: Option<String>,
+    /// The keys to load [default: those of the cache's keys_query]
+    #[arg(value_name = "KEY", allow_negative_numbers = true)]
+    keys: Vec<String>,
+
+    /// Also replace fresh entries that were loaded under another query or schema version
+    #[arg(long)]
+    replace: bool,
+}
+
+impl Warm {
+    pub async fn run(self) -> Result<()> {
+        let (config, gateway) = open(&self.config).await?;
+        let mut chosen = match &self.cache {
+            Some(name) => vec![find(&gateway, name)?],
+            None => gateway.endpoints.values().collect(),
+        };
+        let has_keys_query = |name: &str| config.cache[name].keys_query.is_some();
+        chosen.retain(|endpoint| !self.keys.is_empty() || has_keys_query(endpoint.cache.name()));
+        ensure!(!chosen.is_empty(), "there are no keys to load; add a `keys_query`, or list them");
+
+        let interruption = signal::interruption()?;
+        let warm_all = async {
+            let mut failure = None;
+            for endpoint in chosen {
+                failure = failure.or(self.warm(endpoint).await.err());
+            }
+            failure.map_or_else(|| require_redis(&config, &gateway), Err)
+        };
+        let outcome = tokio::select! {
+            interrupted = interruption => Err(interrupted.into()),
+            outcome = warm_all => outcome,
+        };
+        gateway.wall.shutdown(SHUTDOWN_TIMEOUT).await;
+        outcome
+    }
+
+    async fn warm(&self, endpoint: &Endpoint) -> Result<()> {
+        let name = endpoint.cache.name();
+        let keys = || match self.keys.is_empty() {
+            true => Ok(endpoint.source.keys()),
+            false => parse_keys(endpoint, &self.keys)
+                .map(|keys| stream::iter(keys).map(Ok::<_, BoxError>).boxed()),
+        };
+        let style = ProgressStyle::with_template(
+            "{prefix} {wide_bar} {human_pos}/{human_len} keys, {eta} left",
+        )?;
+        let bar = ProgressBar::no_length().with_style(style).with_prefix(name.to_owned());
+        // The bar's length costs a scan of its own, so only someone watching pays for it.
+        if !bar.is_hidden() {
+            bar.set_length(keys()?.count().await as u64);
+        }
+        // A fresh entry of another schema is never overwritten, so loading its key would store nothing.
+        let held = &AtomicU64::new(0);
+        let note_if_held = |key| async move {
+            let entry = endpoint.cache.inspect(&key).await;
+            let is_held = entry.is_ok_and(|entry| {
+                entry.state == EntryState::OtherSchema && entry.fresh_for.is_some()
+            });
+            if is_held && self.replace {
+                endpoint.cache.invalidate(&key).await?;
+            } else if is_held {
+                held.fetch_add(1, Relaxed);
+                return Ok(None);
+            }
+            Ok(Some(key))
+        };
+        let storable = keys()?
+            .map_ok(note_if_held)
+            .try_buffered(INSPECTIONS_AT_ONCE)
+            .try_filter_map(future::ok);
+        let report = endpoint
+            .cache
+            .try_warm(storable, |report| bar.set_position(report.total() + held.load(Relaxed)))
+            .await;
+        bar.finish_and_clear();
+        let WarmReport { loaded, skipped, failed, first_error, .. } =
+            report.map_err(|error| anyhow!("cache `{name}`: {error}"))?;
+        writeln!(
+            io::stdout(),
+            "{name}: {loaded} loaded, {skipped} fresh already, {failed} failed"
+        )?;
+        first_error
+            .map_or(Ok(()), Err)
+            .with_context(|| format!("{failed} keys of `{name}` are still cold"))?;
+        let held = held.load(Relaxed);
+        ensure!(
+            held == 0,
+            "{held} keys of `{name}` are still cold, as another config's entries hold their place; once its gateways are gone, add --replace"
+        );
+        Ok(())
+    }
+}
