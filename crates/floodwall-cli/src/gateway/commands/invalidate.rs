@@ -44,7 +44,8 @@ impl Invalidate {
         if self.tag.as_ref().is_some_and(|tag| !self.force && gateway.spellings(tag).is_empty()) {
             let known: Vec<_> = config.cache.values().flat_map(|cache| &cache.tags).collect();
             bail!(
-                "nothing was invalidated: the tag fits none of this config's `tags`, which are {known:?}. Correct it, or add --force if another service uses it"
+                "nothing was invalidated: the tag fits none of this config's `tags`, \
+                 which are {known:?}. Correct it, or add --force if another service uses it"
             );
         }
         let outcome = match self.cache.map(|name| find(&gateway, &name)).transpose()? {

@@ -111,7 +111,8 @@ impl Warm {
         let held = held.load(Relaxed);
         ensure!(
             held == 0,
-            "{held} keys of `{name}` are still cold, as another config's entries hold their place; once its gateways are gone, add --replace"
+            "{held} keys of `{name}` are still cold, as another config's entries hold \
+             their place; once its gateways are gone, add --replace"
         );
         Ok(())
     }

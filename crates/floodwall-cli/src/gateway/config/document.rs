@@ -103,7 +103,8 @@ impl Places {
         match value.get_mut() {
             DeValue::String(text) => {
                 if lacks_braces(text, path.last().is_some_and(|key| key.ends_with("query"))) {
-                    let fix = "a variable needs braces: write $NAME as ${NAME}. For a plain $, put the whole text in a variable";
+                    let fix = "a variable needs braces: write $NAME as ${NAME}. \
+                               For a plain $, put the whole text in a variable";
                     return Err(self.error(Some(offset), path, fix));
                 }
                 *text = expand(text).map_err(|fix| self.error(Some(offset), path, &fix))?.into();

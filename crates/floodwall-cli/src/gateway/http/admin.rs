@@ -81,7 +81,8 @@ impl Admin {
                 ));
             }
             _ => {
-                let detail = "the admin port serves /, /stats, /healthz, /readyz, /metrics, /cache/NAME and /tag/TAG; rows are read from `listen`";
+                let detail = "the admin port serves /, /stats, /healthz, /readyz, /metrics, \
+                              /cache/NAME and /tag/TAG; rows are read from `listen`";
                 return Err(Problem::unknown_route(detail));
             }
         })

@@ -62,6 +62,31 @@ fn a_database_that_stops_or_goes_silent_fails_misses_and_is_logged_at_each_chang
 }
 
 #[test]
+fn a_connection_that_goes_silent_during_a_query_is_given_up() {
+    let server = Postgres::start();
+    let old_route = Proxy::start(server.port());
+    let address = Proxy::start(old_route.port());
+    let settings = "load_timeout = '1s'\nmax_concurrent_loads = 1";
+    let gateway = Gateway::start(&config(
+        format!("postgres://test@127.0.0.1:{}/postgres", address.port()),
+        &[
+            "statement_timeout = '1s'\n".into(),
+            cache("nap", "integer", "SELECT pg_sleep($1)", settings),
+        ],
+    ));
+    let mut client = Client::connect(gateway.port);
+    client.send("GET", "/nap/60", &[]);
+    wait_until("the query has been sent", || {
+        server.execute("SELECT count(*) FROM pg_stat_activity WHERE query LIKE '%floodwall_row'")
+            != "0"
+    });
+    old_route.blackhole();
+    address.redirect(server.port());
+    assert!(client.receive().status >= 502);
+    wait_until("the cache's one turn is free", || gateway.get("/nap/0").status == 200);
+}
+
+#[test]
 fn a_closed_port_fails_the_first_miss_after_a_healthy_spell() {
     let server = testbed::MariaDb::start();
     let gateway = Gateway::start(&two_caches(server.url()));
