@@ -56,6 +56,7 @@ fn a_bad_cache_setting_has_its_line_and_fix() {
         ("namespace = 'app'", "move it under [redis]"),
         ("keys_query = '$KEYS'", "needs braces"),
         ("keys_query = 'SHOW TABLES'", "cache.shop.keys_query: it must start with SELECT"),
+        ("keys_query = 'SELECT\u{a0}id FROM shop'", "no-break"),
         ("tags = ['']", "from 1 byte"),
         ("keys_query = '${FLOODWALL_UNSET}'", "FLOODWALL_UNSET is not set"),
         ("keys_query = '${'", "$${"),

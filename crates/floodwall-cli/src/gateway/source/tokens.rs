@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::database::Dialect;
 
@@ -39,7 +39,14 @@ pub fn tokenize(sql: &str, dialect: Dialect) -> Result<Vec<Token<'_>>> {
             next(&sql[start..], dialect).context("a quote or comment never ends")?;
         let span = start..start + length;
         start = span.end;
-        let Some(kind) = kind else { continue };
+        let Some(kind) = kind else {
+            // Pasted from a web page, it looks like a space in the database's own error too.
+            ensure!(
+                !sql[span].starts_with(|c: char| !c.is_ascii()),
+                "it has a no-break or other special space. Type a plain one in its place"
+            );
+            continue;
+        };
         let text = match &sql[span.clone()] {
             "&&" if dialect == Dialect::MySql => "AND",
             text => text,
