@@ -2,7 +2,7 @@
 
 use redis::FromRedisValue;
 
-use crate::{Redis, wait_until};
+use crate::{Proxy, Redis, wait_until};
 
 const SHARDS: usize = 3;
 const SLOTS: usize = 16384;
@@ -71,6 +71,30 @@ impl Cluster {
         });
     }
 
+    /// Has clients and replicas reach each node through a proxy. The nodes' gossip stays direct.
+    pub fn behind_proxies(&self) -> Vec<Proxy> {
+        let proxies: Vec<_> = self.nodes.iter().map(|node| Proxy::start(node.port())).collect();
+        proxies.iter().enumerate().for_each(|(node, proxy)| self.announce(node, proxy));
+        self.wait_for_all("every node knows the proxies", |nodes| {
+            proxies.iter().all(|proxy| nodes.contains(&format!(":{}@", proxy.port())))
+        });
+        proxies
+    }
+
+    /// A restart forgets this.
+    pub fn announce(&self, node: usize, proxy: &Proxy) {
+        let port = proxy.port().to_string();
+        self.nodes[node].query::<()>(&["CONFIG", "SET", "cluster-announce-port", &port]);
+    }
+
+    /// Waits until every node is in order and sees the others so.
+    pub fn settle(&self) {
+        self.wait_for_all("the Cluster is whole", |nodes| {
+            nodes.matches("master").count() == SHARDS && !nodes.contains("fail")
+        });
+        self.nodes.iter().filter(|node| !node.is_primary()).for_each(Redis::wait_for_sync);
+    }
+
     /// The last node's, which is a replica if there are any.
     pub fn url(&self) -> String {
         self.nodes[self.nodes.len() - 1].url()
@@ -93,7 +117,7 @@ impl Cluster {
     pub fn fail_over(&self, replica: usize) {
         let replica = &self.nodes[replica];
         wait_until("the replica takes over", || {
-            let promoted = replica.info("replication").contains("role:master");
+            let promoted = replica.is_primary();
             if !promoted {
                 let _ = replica.try_query::<()>(&["CLUSTER", "FAILOVER"]);
                 std::thread::sleep(std::time::Duration::from_millis(300));
@@ -105,7 +129,10 @@ impl Cluster {
     /// Moves the key's slot to the next shard. `midway` runs while callers get `ASK` redirects.
     pub fn move_slot(&self, key: &str, midway: impl FnOnce()) {
         let from = self.owner(key);
-        let (source, target) = (&self.nodes[from], &self.nodes[(from + 1) % SHARDS]);
+        let (before, after) = self.nodes.split_at(from);
+        let primaries: Vec<_> =
+            after.iter().chain(before).filter(|node| node.is_primary()).collect();
+        let [source, target, third] = primaries[..] else { panic!("a shard has no one primary") };
         let slot = source.query::<u16>(&["CLUSTER", "KEYSLOT", key]).to_string();
         let set = |node: &Redis, state, other| {
             node.query::<()>(&["CLUSTER", "SETSLOT", &slot, state, &id(other)])
@@ -118,7 +145,7 @@ impl Cluster {
             let _ = source.try_query::<()>(&["MIGRATE", "127.0.0.1", &port, &key, "0", "5000"]);
         }
         midway();
-        for node in [target, source, &self.nodes[(from + 2) % SHARDS]] {
+        for node in [target, source, third] {
             set(node, "NODE", target);
         }
     }

@@ -40,6 +40,10 @@ impl Redis {
         });
     }
 
+    pub fn is_primary(&self) -> bool {
+        self.info("replication").contains("role:master")
+    }
+
     /// One section of `INFO`.
     pub fn info(&self, section: &str) -> String {
         self.query(&["INFO", section])

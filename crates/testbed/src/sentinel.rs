@@ -1,8 +1,8 @@
 //! A primary, its replica and three Sentinels.
 
-use std::fs;
+use std::{collections::HashMap, fs};
 
-use crate::{Redis, Server, redis::program, wait_until};
+use crate::{Proxy, Redis, Server, redis::program, wait_until};
 
 /// The name that the Sentinels know the primary by.
 const GROUP: &str = "main";
@@ -10,14 +10,27 @@ const GROUP: &str = "main";
 pub struct SentinelGroup {
     pub servers: [Redis; 2],
     pub sentinels: [Redis; 3],
+    /// Where everyone else reaches each server.
+    ports: [u16; 2],
 }
 
 impl SentinelGroup {
     pub fn start() -> Self {
-        let primary = Redis::start();
-        let replica = Redis::start_replica_of(&primary);
-        let sentinels = [(); 3].map(|()| start_sentinel(primary.port()));
-        Self { servers: [primary, replica], sentinels }
+        let servers = [(); 2].map(|()| Redis::start());
+        let ports = servers.each_ref().map(|server| server.port());
+        Self::of(servers, ports)
+    }
+
+    /// Clients, Sentinels and the other server all reach a server through its proxy.
+    pub fn behind_proxies() -> (Self, [Proxy; 2]) {
+        let servers = [(); 2].map(|()| Redis::start());
+        let proxies = servers.each_ref().map(|server| Proxy::start(server.port()));
+        (Self::of(servers, proxies.each_ref().map(Proxy::port)), proxies)
+    }
+
+    fn of(servers: [Redis; 2], ports: [u16; 2]) -> Self {
+        make_replica(&servers[1], ports[1], ports[0]);
+        Self { servers, sentinels: [(); 3].map(|()| start_sentinel(ports[0])), ports }
     }
 
     pub fn url(&self) -> String {
@@ -28,9 +41,27 @@ impl SentinelGroup {
 
     /// The primary, according to the last Sentinel.
     pub fn primary(&self) -> &Redis {
+        &self.servers[self.named_by(&self.sentinels[2])]
+    }
+
+    fn named_by(&self, sentinel: &Redis) -> usize {
         let (_, port): (String, u16) =
-            self.sentinels[2].query(&["SENTINEL", "GET-MASTER-ADDR-BY-NAME", GROUP]);
-        self.servers.iter().find(|server| server.port() == port).expect("one of our servers")
+            sentinel.query(&["SENTINEL", "GET-MASTER-ADDR-BY-NAME", GROUP]);
+        self.ports.iter().position(|&known| known == port).expect("one of our servers")
+    }
+
+    /// Waits out any failover, then makes the other server a replica. The Sentinels would take ten
+    /// seconds over that.
+    pub fn mend(&self) {
+        let mut primary = 0;
+        wait_until("the Sentinels agree on a live primary", || {
+            primary = self.named_by(&self.sentinels[0]);
+            self.sentinels.iter().all(|sentinel| {
+                let state: HashMap<String, String> = sentinel.query(&["SENTINEL", "MASTER", GROUP]);
+                state["flags"] == "master" && self.named_by(sentinel) == primary
+            })
+        });
+        make_replica(&self.servers[1 - primary], self.ports[1 - primary], self.ports[primary]);
     }
 
     /// Waits until the Sentinels know each other and the replica, as a failover needs.
@@ -44,7 +75,7 @@ impl SentinelGroup {
 
     /// Promotes the replica while the old primary lives, and returns when that is announced.
     pub fn fail_over(&self) {
-        let (leader, old) = (&self.sentinels[2], self.primary().port());
+        let (leader, old) = (&self.sentinels[2], self.ports[self.named_by(&self.sentinels[2])]);
         wait_until("a failover starts", || {
             leader.try_query::<()>(&["SENTINEL", "FAILOVER", GROUP]).is_ok()
         });
@@ -52,6 +83,12 @@ impl SentinelGroup {
             !leader.info("sentinel").contains(&format!(":{old},"))
         });
     }
+}
+
+fn make_replica(server: &Redis, own_port: u16, primary_port: u16) {
+    server.query::<()>(&["CONFIG", "SET", "replica-announce-port", &own_port.to_string()]);
+    server.query::<()>(&["REPLICAOF", "127.0.0.1", &primary_port.to_string()]);
+    server.wait_for_sync();
 }
 
 fn start_sentinel(primary_port: u16) -> Redis {

@@ -1,0 +1,70 @@
+//! Holds a history against promises 1 to 5 of `docs/promises.md`. Pure.
+
+mod calls;
+mod context;
+mod invalidation;
+mod loads;
+#[cfg(test)]
+mod tests;
+
+use crate::event::{Event, MILLISECOND, Micros, NEMESIS, SECOND, What};
+use context::Context;
+use std::{collections::BTreeMap, fmt::Write};
+
+/// Granted to every deadline, for the time between a step and the reading of the clock.
+const SLACK: Micros = 300 * MILLISECOND;
+
+/// The fewest events that show a promise to be broken.
+pub struct Violation {
+    pub promise: u8,
+    pub rule: &'static str,
+    pub slice: Vec<Event>,
+}
+
+impl Violation {
+    fn new(promise: u8, rule: &'static str, slice: impl IntoIterator<Item = Event>) -> Self {
+        let mut slice = Vec::from_iter(slice);
+        slice.sort_by_key(|event| event.start);
+        Self { promise, rule, slice }
+    }
+
+    fn span(&self) -> (Micros, Micros) {
+        (self.slice[0].start, self.slice.iter().map(|event| event.end).max().unwrap_or(0))
+    }
+}
+
+pub fn check(history: &[Event]) -> Vec<Violation> {
+    let context = Context::new(history);
+    let mut violations = loads::check(history, &context);
+    violations.extend(invalidation::check(history, &context));
+    violations.extend(calls::check(history, &context));
+    violations
+}
+
+/// The shortest violation of each rule, among the faults and warnings of its time.
+pub fn describe(violations: &[Violation], history: &[Event]) -> String {
+    let mut by_rule = BTreeMap::<_, Vec<_>>::new();
+    for violation in violations {
+        by_rule.entry((violation.promise, violation.rule)).or_default().push(violation);
+    }
+    let mut text = String::new();
+    for ((promise, rule), all) in by_rule {
+        let length = |violation: &&&Violation| violation.span().1 - violation.span().0;
+        let Some(shortest) = all.iter().min_by_key(length) else { continue };
+        let (from, to) = shortest.span();
+        let nearby = history.iter().filter(|event| {
+            matches!(event.what, What::Fault(..) | What::Warning)
+                && event.start <= to
+                && from - 2 * SECOND <= event.end
+        });
+        let mut slice: Vec<_> = shortest.slice.iter().chain(nearby).collect();
+        slice.sort_by_key(|event| event.start);
+        let _ = writeln!(text, "promise {promise} is broken {} times: {rule}", all.len());
+        for Event { process, start, end, what } in slice {
+            let who =
+                if *process == NEMESIS { "nemesis".into() } else { format!("process {process}") };
+            let _ = writeln!(text, "  {start}..{end} µs, {who}: {what:?}");
+        }
+    }
+    text
+}

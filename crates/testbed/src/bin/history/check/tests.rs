@@ -1,0 +1,99 @@
+//! Each rule, shown a history that breaks it and one that just does not.
+
+use super::check;
+use crate::event::*;
+
+const HOT: Row = Row(Table::Lasting, 0);
+const NO_LOCAL_TIER: Process = 3;
+const NONE: [u8; 0] = [];
+
+/// Times are in milliseconds.
+fn event(process: Process, start: i64, end: i64, what: What) -> Event {
+    Event { process, start: start * MILLISECOND, end: end * MILLISECOND, what }
+}
+
+fn load(process: Process, start: i64, end: i64, row: Row) -> Event {
+    event(process, start, end, What::Load { row, first: true, failed: false })
+}
+
+fn fault(start: i64, end: i64, effect: Effect) -> Event {
+    event(NEMESIS, start, end, What::Fault(Fault::CutLink, effect))
+}
+
+fn answer(
+    process: Process,
+    start: i64,
+    end: i64,
+    row: Row,
+    answer: Result<Answer, Cause>,
+) -> Event {
+    event(process, start, end, What::Read(Read { verb: ReadVerb::Get, row, answer }))
+}
+
+/// Version 1, as process 2 loaded it.
+fn old_read(process: Process, at: i64, row: Row, load_end: i64, stale: bool) -> Event {
+    let value =
+        Value { row, version: 1, loader: 2, load_start: 0, load_end: load_end * MILLISECOND };
+    answer(process, at, at, row, Ok(Answer::Found { value, stale }))
+}
+
+/// The promises broken, after process 0 has invalidated version 1 of `HOT` at 100 ms.
+fn broken(events: &[Event]) -> Vec<u8> {
+    let write = Write { verb: WriteVerb::Invalidate, row: HOT, version: 2, outcome: Ok(()) };
+    let history = [&[event(0, 99, 100, What::Write(write))], events].concat();
+    check(&history).iter().map(|violation| violation.promise).collect()
+}
+
+#[test]
+fn one_load() {
+    assert_eq!(broken(&[load(0, 0, 10, HOT), load(0, 9, 20, HOT)]), [1]);
+    assert_eq!(broken(&[load(0, 0, 10, HOT), load(0, 10, 20, HOT)]), NONE);
+    let twice = [0, 1].map(|process| load(process, 0, 10, Row(Table::Cold, 0)));
+    assert_eq!(broken(&twice), [1]);
+    assert_eq!(broken(&[twice[0], twice[1], fault(0, 1, Effect::Loss)]), NONE);
+}
+
+#[test]
+fn an_invalidation_sticks() {
+    let read = |process, at| old_read(process, at, HOT, 50, false);
+    assert_eq!(broken(&[read(0, 100), read(NO_LOCAL_TIER, 100), read(1, 600)]), NONE);
+    assert_eq!(broken(&[read(0, 101), read(NO_LOCAL_TIER, 101), read(1, 601)]), [2; 3]);
+    assert_eq!(broken(&[old_read(1, 102, HOT, 101, false)]), [2]);
+    assert_eq!(broken(&[answer(0, 101, 101, HOT, Ok(Answer::Absent))]), [2]);
+    let outage = fault(90, 5000, Effect::Outage);
+    assert_eq!(broken(&[outage, read(1, 1400)]), NONE);
+    assert_eq!(broken(&[outage, read(1, 1401), read(0, 101)]), [2; 2]);
+}
+
+#[test]
+fn a_failover_excuses_others_until_the_sender_has_replayed() {
+    let pulse = event(0, 5000, 5050, What::Pulse { linked: true, owing: false, calls: 0 });
+    let failover = fault(90, 5000, Effect::Failover);
+    let after = |process, at| broken(&[failover, pulse, old_read(process, at, HOT, 50, false)]);
+    assert_eq!([after(1, 6000), after(1, 7000), after(0, 200)], [vec![], vec![2], vec![2]]);
+}
+
+#[test]
+fn the_ceiling() {
+    let loads = [1, 2, 3, 4, 5].map(|key| load(0, 0, 10, Row(Table::Lasting, key)));
+    assert_eq!(broken(&loads[..4]), NONE);
+    assert_eq!(broken(&loads), [3]);
+}
+
+#[test]
+fn every_call_ends_with_its_cause() {
+    let failure = |end, cause| broken(&[answer(0, 0, end, HOT, Err(cause))]);
+    assert_eq!(failure(4000, Cause::WaitTimeout), NONE);
+    assert_eq!(failure(5000, Cause::WaitTimeout), [4]);
+    for cause in [Cause::WaitTimeout, Cause::Loader, Cause::Busy, Cause::Redis, Cause::Other] {
+        assert_eq!(failure(1, cause), [4]);
+    }
+}
+
+#[test]
+fn stale_only_on_request() {
+    let read = |at, stale| broken(&[old_read(1, at, Row(Table::Revalidated, 0), 0, stale)]);
+    assert_eq!([read(400, false), read(1900, true)], [NONE; 2]);
+    assert_eq!([read(800, false), read(2300, true)], [[5]; 2]);
+    assert_eq!(broken(&[old_read(0, 101, HOT, 50, true)]), [5; 2]);
+}

@@ -1,0 +1,182 @@
+//! What a history is made of.
+
+use floodwall::ErrorKind;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+/// A span, or an instant on the machine's monotonic clock, which all processes share.
+pub type Micros = i64;
+pub const MILLISECOND: Micros = 1_000;
+pub const SECOND: Micros = 1_000_000;
+
+pub fn now() -> Micros {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec * SECOND + time.tv_nsec / 1_000
+}
+
+pub fn duration(span: Micros) -> Duration {
+    Duration::from_micros(span.unsigned_abs())
+}
+
+/// One run of a worker. The successor of a killed worker has a new number.
+pub type Process = u32;
+pub const NEMESIS: Process = Process::MAX;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub process: Process,
+    pub start: Micros,
+    pub end: Micros,
+    pub what: What,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum What {
+    /// A batch has one of these for each key.
+    Read(Read),
+    /// The invalidation that followed a commit. One that covers several rows has one for each.
+    Write(Write),
+    /// A batch has one for each key, and only the first takes a permit.
+    Load {
+        row: Row,
+        first: bool,
+        failed: bool,
+    },
+    /// A worker's account of the time since its last one.
+    Pulse {
+        linked: bool,
+        owing: bool,
+        calls: u64,
+    },
+    /// The library logged a warning.
+    Warning,
+    Fault(Fault, Effect),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Read {
+    pub verb: ReadVerb,
+    pub row: Row,
+    pub answer: Result<Answer, Cause>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ReadVerb {
+    Get,
+    TryGet,
+    GetIfCached,
+    GetMany,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Found { value: Value, stale: bool },
+    Absent,
+    NotCached,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Write {
+    pub verb: WriteVerb,
+    pub row: Row,
+    pub version: u64,
+    pub outcome: Result<(), Cause>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WriteVerb {
+    Invalidate,
+    InvalidateMany,
+    InvalidateTag,
+    Clear,
+    Refresh,
+}
+
+/// What the caches hold. It tells where it came from.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Value {
+    pub row: Row,
+    pub version: u64,
+    pub loader: Process,
+    pub load_start: Micros,
+    pub load_end: Micros,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Row(pub Table, pub u32);
+
+/// Each has a cache of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Table {
+    /// Has tags and `stale_if_error`.
+    Tagged,
+    /// Has `stale_while_revalidate`, and only a batch loader.
+    Revalidated,
+    /// Never expires during a run, so only an invalidation can end an old value.
+    Lasting,
+    /// Its keys are new ten times a second and never written, so one load of each is enough.
+    Cold,
+    /// Has a Bloom filter. Its rows do not exist until they are written.
+    Filtered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    Loader,
+    WaitTimeout,
+    Busy,
+    Overloaded,
+    Redis,
+    Undelivered,
+    /// A kind that nothing in a run could account for.
+    Other,
+    /// The call never ended.
+    Hung,
+}
+
+impl From<floodwall::Error> for Cause {
+    fn from(error: floodwall::Error) -> Self {
+        match error.kind() {
+            ErrorKind::Load | ErrorKind::LoadTimeout => Self::Loader,
+            ErrorKind::WaitTimeout => Self::WaitTimeout,
+            ErrorKind::Busy => Self::Busy,
+            ErrorKind::Overloaded => Self::Overloaded,
+            ErrorKind::RedisDown => Self::Redis,
+            ErrorKind::Undelivered => Self::Undelivered,
+            _ => Self::Other,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Fault {
+    KillWorker,
+    PauseWorker,
+    CutLink,
+    DelayLink,
+    BlackholeLink,
+    HoldReplies,
+    KillRedis,
+    RestoreSnapshot,
+    PauseRedis,
+    FailOver,
+    Reshard,
+    Flush,
+    Evict,
+    SlowLoaders,
+    FailingLoaders,
+    PanickingLoaders,
+}
+
+/// Which of the promises' exceptions a fault opens. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Effect {
+    None,
+    /// A lease or an entry may be lost.
+    Loss,
+    /// A link to Redis may be broken.
+    Outage,
+    /// A replica took over, and may lack the last invalidations.
+    Failover,
+}

@@ -1,0 +1,92 @@
+//! The workers' processes.
+
+use crate::{
+    event::{Event, Micros, Process},
+    journal::Journal,
+    settings::WORKERS,
+    stage::Stage,
+};
+use rustix::process::{Pid, Signal, kill_process};
+use std::{
+    fs, io,
+    path::Path,
+    process::{Child, Command, Stdio},
+};
+
+pub struct Fleet<'a> {
+    stage: &'a Stage,
+    directory: &'a Path,
+    rest: Micros,
+    running: Vec<(Process, Child)>,
+    started: Vec<Process>,
+}
+
+impl<'a> Fleet<'a> {
+    pub fn start(stage: &'a Stage, directory: &'a Path, rest: Micros) -> io::Result<Self> {
+        let mut fleet = Self { stage, directory, rest, running: Vec::new(), started: Vec::new() };
+        for process in 0..WORKERS {
+            let child = fleet.spawn(process)?;
+            fleet.running.push((process, child));
+        }
+        Ok(fleet)
+    }
+
+    fn spawn(&mut self, process: Process) -> io::Result<Child> {
+        self.started.push(process);
+        Command::new(std::env::current_exe()?)
+            .args(["worker", &process.to_string(), &self.stage.url(process)])
+            .arg(self.directory)
+            .arg(self.rest.to_string())
+            .stdin(Stdio::piped())
+            .spawn()
+    }
+
+    pub fn signal(&self, worker: usize, signal: Signal) -> io::Result<()> {
+        Ok(kill_process(Pid::from_child(&self.running[worker].1), signal)?)
+    }
+
+    /// Kills a worker and starts its successor.
+    pub fn replace(&mut self, worker: usize) -> io::Result<()> {
+        let (process, child) = &mut self.running[worker];
+        if let Some(status) = child.try_wait()? {
+            return Err(io::Error::other(format!("process {process} ended by itself: {status}")));
+        }
+        child.kill()?;
+        child.wait()?;
+        let successor = *process + WORKERS;
+        self.running[worker] = (successor, self.spawn(successor)?);
+        Ok(())
+    }
+
+    /// That of the first worker, which is never killed. `None` without Linux's `/proc`.
+    pub fn resident_kib(&self) -> Option<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.running[0].1.id())).ok()?;
+        status.split_once("VmRSS:")?.1.split_whitespace().next()?.parse().ok()
+    }
+
+    /// Lets the workers finish their calls, and returns what they all recorded.
+    pub fn finish(mut self) -> io::Result<Vec<Event>> {
+        self.running.iter_mut().for_each(|(_, child)| child.stdin = None);
+        for (process, child) in &mut self.running {
+            let status = child.wait()?;
+            if !status.success() {
+                return Err(io::Error::other(format!("process {process} failed: {status}")));
+            }
+        }
+        let mut events = Vec::new();
+        for &process in &self.started {
+            Journal::read(self.directory, process, &mut events)?;
+        }
+        Ok(events)
+    }
+}
+
+impl Drop for Fleet<'_> {
+    fn drop(&mut self) {
+        for (_, child) in &mut self.running {
+            // Both fail only if it is already gone.
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}

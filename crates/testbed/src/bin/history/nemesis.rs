@@ -1,0 +1,192 @@
+//! Seeded faults. Those of processes, links and servers come one at a time, and those of loaders
+//! overlap them.
+
+use crate::{
+    database::Database,
+    event::{Effect, Event, Fault, MILLISECOND, Micros, NEMESIS, Table, What, duration, now},
+    fleet::Fleet,
+    settings::{HOT_KEYS, NAMESPACE, WORKERS, tag_of},
+    stage::{Servers, Stage},
+};
+use fastrand::Rng;
+use rustix::process::Signal;
+use std::{io, ops::Range, thread::sleep};
+use testbed::{Proxy, Redis};
+
+/// From a failover's announcement until every process has followed it and replayed.
+const FOLLOWING: Micros = 1500 * MILLISECOND;
+
+fn wait(random: &mut Rng, milliseconds: Range<i64>) {
+    sleep(duration(random.i64(milliseconds) * MILLISECOND));
+}
+
+fn event(start: Micros, fault: Fault, effect: Effect) -> Event {
+    Event { process: NEMESIS, start, end: now(), what: What::Fault(fault, effect) }
+}
+
+/// Every card comes up once before any comes up again, so that a short run still has variety.
+fn deal(deck: Vec<Fault>, mut random: Rng, until: Micros) -> impl Iterator<Item = Fault> {
+    let shuffled = move || {
+        let mut deck = deck.clone();
+        random.shuffle(&mut deck);
+        deck
+    };
+    std::iter::repeat_with(shuffled).flatten().take_while(move |_| now() < until)
+}
+
+pub fn afflict_loaders(
+    database: &Database,
+    mut random: Rng,
+    until: Micros,
+) -> io::Result<Vec<Event>> {
+    let deck = vec![Fault::SlowLoaders, Fault::FailingLoaders, Fault::PanickingLoaders];
+    let faults = deal(deck, random.fork(), until);
+    faults
+        .map(|fault| {
+            let start = now();
+            database.afflict(Some(fault))?;
+            wait(&mut random, 200..1500);
+            database.afflict(None)?;
+            let event = event(start, fault, Effect::None);
+            wait(&mut random, 1000..5000);
+            Ok(event)
+        })
+        .collect()
+}
+
+pub struct Nemesis<'a, 'b> {
+    pub stage: &'a Stage,
+    pub fleet: &'a mut Fleet<'b>,
+    pub random: Rng,
+}
+
+impl Nemesis<'_, '_> {
+    /// Calls `struck` after each fault is mended.
+    pub fn run(&mut self, until: Micros, mut struck: impl FnMut(Event, &Fleet)) -> io::Result<()> {
+        use Fault::*;
+        let mut deck = vec![KillWorker, PauseWorker, KillRedis, PauseRedis, Flush, Evict];
+        deck.extend([CutLink, DelayLink, BlackholeLink, HoldReplies]);
+        deck.extend(match self.stage.servers {
+            Servers::Standalone(_) => [RestoreSnapshot, BlackholeLink],
+            Servers::Sentinel(_) => [RestoreSnapshot, FailOver],
+            Servers::Cluster(_) => [Reshard, FailOver],
+        });
+        for fault in deal(deck, self.random.fork(), until) {
+            wait(&mut self.random, 300..1500);
+            let (primaries, start) = (self.stage.primaries(), now());
+            let node = primaries[self.random.usize(..primaries.len())];
+            let mut effect = self.strike(fault, node)?;
+            self.stage.mend();
+            if self.stage.primaries() != primaries {
+                effect = Effect::Failover;
+                sleep(duration(FOLLOWING));
+            }
+            struck(event(start, fault, effect), self.fleet);
+        }
+        Ok(())
+    }
+
+    /// Some end before anyone notices, and some outlast leases and start failovers.
+    fn last(&mut self) {
+        let milliseconds = [50..500, 500..2000, 2000..4500][self.random.usize(..3)].clone();
+        wait(&mut self.random, milliseconds);
+    }
+
+    fn strike(&mut self, fault: Fault, node: usize) -> io::Result<Effect> {
+        let stage = self.stage;
+        let (redis, link) = (&stage.nodes()[node], stage.link_to(node, &mut self.random));
+        let worker = self.random.usize(1..WORKERS as usize);
+        let mut break_link = |how: fn(&Proxy)| {
+            how(link);
+            self.last();
+            link.heal();
+        };
+        match fault {
+            Fault::KillWorker => self.fleet.replace(worker)?,
+            Fault::PauseWorker => {
+                self.fleet.signal(worker - 1, Signal::STOP)?;
+                self.last();
+                self.fleet.signal(worker - 1, Signal::CONT)?;
+            }
+            Fault::CutLink => break_link(Proxy::cut),
+            Fault::BlackholeLink => break_link(Proxy::blackhole),
+            Fault::HoldReplies => break_link(Proxy::hold_replies),
+            Fault::DelayLink => {
+                link.delay(duration(self.random.i64(1..60) * MILLISECOND));
+                self.last();
+                link.delay(duration(0));
+            }
+            Fault::KillRedis | Fault::RestoreSnapshot => {
+                if fault == Fault::RestoreSnapshot {
+                    redis.query::<()>(&["SAVE"]);
+                    wait(&mut self.random, 500..1500);
+                } else {
+                    // There is none unless it has saved or been a replica.
+                    let _ = std::fs::remove_file(redis.dir().join("dump.rdb"));
+                }
+                redis.kill();
+                self.last();
+                stage.restart(node);
+            }
+            Fault::PauseRedis => {
+                redis.freeze();
+                self.last();
+                redis.thaw();
+            }
+            Fault::FailOver => self.fail_over(),
+            Fault::Reshard => self.reshard(),
+            Fault::Flush => redis.query(&["FLUSHALL"]),
+            Fault::Evict => self.evict(redis),
+            Fault::SlowLoaders | Fault::FailingLoaders | Fault::PanickingLoaders => {}
+        }
+        Ok(match fault {
+            Fault::DelayLink => Effect::None,
+            Fault::KillWorker | Fault::PauseWorker | Fault::Flush | Fault::Reshard => Effect::Loss,
+            _ => Effect::Outage,
+        })
+    }
+
+    fn fail_over(&mut self) {
+        match &self.stage.servers {
+            Servers::Sentinel(group) => {
+                group.fail_over();
+                // The old primary goes on answering.
+                wait(&mut self.random, 0..2000);
+            }
+            Servers::Cluster(cluster) => {
+                let replicas =
+                    (0..cluster.nodes.len()).filter(|&at| !cluster.nodes[at].is_primary());
+                cluster.fail_over(self.random.choice(Vec::from_iter(replicas)).expect("a replica"));
+            }
+            Servers::Standalone(_) => {}
+        }
+    }
+
+    /// Moves the slots of an entry, a `clear` tag with its filter, and a tag.
+    fn reshard(&mut self) {
+        let Servers::Cluster(cluster) = &self.stage.servers else { return };
+        let key = self.random.u32(..HOT_KEYS);
+        let [hot, any] = [3, Table::ALL.len()].map(|among| Table::ALL[self.random.usize(..among)]);
+        for name in [format!("{hot:?}:{key}"), format!("{any:?}"), format!("#tag:{}", tag_of(key))]
+        {
+            cluster.move_slot(&format!("fw:{NAMESPACE}:{name}"), || wait(&mut self.random, 0..600));
+        }
+    }
+
+    /// Squeezes memory until Redis evicts at random, and perhaps refuses writes.
+    fn evict(&mut self, redis: &Redis) {
+        let memory: redis::InfoDict = redis.query(&["INFO", "memory"]);
+        let used: u64 = memory.get("used_memory").expect("INFO reports used_memory");
+        let limit = (used - self.random.u64(0..100_000)).to_string();
+        redis.query::<()>(&[
+            "CONFIG",
+            "SET",
+            "maxmemory-policy",
+            "allkeys-random",
+            "maxmemory",
+            &limit,
+        ]);
+        wait(&mut self.random, 50..1000);
+        redis.query::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
+    }
+}

@@ -1,0 +1,42 @@
+//! The settings that workers run with, and that the checker holds them to.
+
+use crate::event::{MILLISECOND, Micros, Process, SECOND, Table};
+
+pub const WORKERS: u32 = 4;
+pub const HOT_KEYS: u32 = 4;
+/// Small, so that it binds.
+pub const BUDGET: usize = 4;
+/// Longer than a lease, so that slow loads must renew theirs.
+pub const LOAD_TIMEOUT: Micros = 3 * SECOND;
+pub const WAIT_TIMEOUT: Micros = 4 * SECOND;
+pub const OUTAGE_TTL: Micros = SECOND;
+pub const PULSE: Micros = 50 * MILLISECOND;
+pub const NAMESPACE: &str = "history";
+
+pub fn has_local_tier(process: Process) -> bool {
+    process % WORKERS != WORKERS - 1
+}
+
+pub fn tag_of(key: u32) -> String {
+    format!("parity-{}", key % 2)
+}
+
+impl Table {
+    pub const ALL: [Self; 5] =
+        [Self::Tagged, Self::Revalidated, Self::Lasting, Self::Cold, Self::Filtered];
+
+    pub fn ttl(self) -> Micros {
+        match self {
+            Self::Tagged | Self::Revalidated => 400 * MILLISECOND,
+            Self::Lasting => 3600 * SECOND,
+            Self::Cold | Self::Filtered => 30 * SECOND,
+        }
+    }
+
+    pub fn stale_window(self) -> Micros {
+        match self {
+            Self::Tagged | Self::Revalidated => 1500 * MILLISECOND,
+            _ => 0,
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! One process under test: its caches, their loaders, and its account of its own health.
+
+use crate::{
+    callers,
+    database::Database,
+    event::{MILLISECOND, Micros, Process, Row, SECOND, Table, Value, What, duration, now},
+    journal::Journal,
+    settings::*,
+};
+use floodwall::{BloomFilter, BoxError, Cache, Floodwall, RedisHealth};
+use futures_util::stream;
+use std::{
+    io,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+#[derive(clap::Args)]
+pub struct Orders {
+    process: Process,
+    url: String,
+    directory: PathBuf,
+    /// The longest rest between one caller's reads.
+    rest: Micros,
+}
+
+pub struct Worker {
+    pub wall: Floodwall,
+    pub database: Database,
+    pub journal: Journal,
+    pub rest: Micros,
+    pub calls: AtomicU64,
+    pub stopping: AtomicBool,
+}
+
+/// Runs until its standard input closes.
+#[tokio::main(worker_threads = 2)]
+pub async fn run(Orders { process, url, directory, rest }: Orders) -> Result<(), BoxError> {
+    let wall = Floodwall::builder()
+        .redis(&url)
+        .namespace(NAMESPACE)
+        .max_concurrent_loads(BUDGET)
+        .outage_ttl(duration(OUTAGE_TTL));
+    let worker = Arc::new(Worker {
+        wall: wall.connect().await?,
+        database: Database::open(&directory)?,
+        journal: Journal::create(&directory, process)?,
+        rest,
+        calls: 0.into(),
+        stopping: false.into(),
+    });
+    let warned = worker.clone();
+    let on_warning = move || {
+        warned.journal.record_since(now(), What::Warning);
+        io::sink()
+    };
+    tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(on_warning).init();
+
+    let mut tasks = tokio::task::JoinSet::new();
+    for table in Table::ALL {
+        callers::start(&mut tasks, &worker, table, worker.cache(table)?);
+    }
+    let stopped = worker.clone();
+    std::thread::spawn(move || {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        stopped.stopping.store(true, Relaxed);
+    });
+    // On the runtime's threads, since their stalls are the ones that matter.
+    tokio::spawn(async move {
+        loop {
+            let start = now();
+            tokio::time::sleep(duration(PULSE)).await;
+            while tasks.try_join_next().transpose()?.is_some() {}
+            worker.pulse(start);
+            if tasks.is_empty() {
+                return Ok(());
+            }
+        }
+    })
+    .await?
+}
+
+/// Records a load however it ends: by returning, panicking or being dropped.
+struct Loading<'a> {
+    journal: &'a Journal,
+    rows: &'a [Row],
+    start: Micros,
+    failed: bool,
+}
+
+impl Drop for Loading<'_> {
+    fn drop(&mut self) {
+        let end = now();
+        for (place, &row) in self.rows.iter().enumerate() {
+            let load = What::Load { row, first: place == 0, failed: self.failed };
+            self.journal.record(self.start, end, load);
+        }
+    }
+}
+
+impl Worker {
+    fn pulse(&self, start: Micros) {
+        let (end, stats) = (now(), self.wall.stats());
+        let pulse = What::Pulse {
+            linked: stats.redis == RedisHealth::Up,
+            owing: stats.undelivered_invalidations > 0,
+            calls: self.calls.load(Relaxed),
+        };
+        self.journal.record(start, end, pulse);
+        self.journal.flush();
+    }
+
+    fn cache(self: &Arc<Self>, table: Table) -> Result<Cache<u32, Value>, floodwall::Error> {
+        let mut cache = (self.wall.cache(&format!("{table:?}")))
+            .ttl(duration(table.ttl()))
+            .load_timeout(duration(LOAD_TIMEOUT))
+            .wait_timeout(duration(WAIT_TIMEOUT));
+        if !has_local_tier(self.journal.process) {
+            cache = cache.local_max_bytes(0);
+        }
+        let (window, database) = (duration(table.stale_window()), self.database.clone());
+        let many = move |worker: Arc<Self>, keys| async move { worker.load(table, keys).await };
+        match table {
+            Table::Tagged => {
+                cache = cache.tags(|&key| [tag_of(key)]).stale_if_error(window);
+                cache = cache.soft_timeout(duration(200 * MILLISECOND));
+            }
+            Table::Revalidated => {
+                return cache.stale_while_revalidate(window).batch_loader_with(self.clone(), many);
+            }
+            Table::Filtered => {
+                let filter = BloomFilter::expecting(1000).rebuild_every(duration(5 * SECOND));
+                cache = cache.bloom_filter(filter, move || stream::iter(database.keys(table)));
+            }
+            Table::Lasting | Table::Cold => {}
+        }
+        cache.loader_with(self.clone(), move |worker, key| async move {
+            many(worker, vec![key]).await.map(|mut rows| rows.pop().map(|(_, value)| value))
+        })
+    }
+
+    async fn load(&self, table: Table, keys: Vec<u32>) -> io::Result<Vec<(u32, Value)>> {
+        let rows: Vec<_> = keys.into_iter().map(|key| Row(table, key)).collect();
+        let mut loading =
+            Loading { journal: &self.journal, rows: &rows, start: now(), failed: true };
+        let versions: Vec<_> = rows.iter().map(|&row| (row, self.database.version(row))).collect();
+        self.database.dawdle().await?;
+        loading.failed = false;
+        let (loader, load_start, load_end) = (self.journal.process, loading.start, now());
+        let existing = versions.into_iter().filter(|&(_, version)| version > 0);
+        Ok(existing
+            .map(|(row, version)| (row.1, Value { row, version, loader, load_start, load_end }))
+            .collect())
+    }
+}
