@@ -165,41 +165,47 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
             if standing != Standing::Fresh && copy.claim_refresh(now) {
                 self.refresh_in_background(key, address);
             }
-            return Ok(Start::Found(self.hand_out(
-                Answer { copy, source: Source::Local, stale: standing == Standing::Stale },
-                now,
-            )));
+            let (stale, age) = (standing == Standing::Stale, now - copy.loaded_at);
+            return Ok(Start::Found(self.found(copy.value.clone(), Source::Local, stale, age)));
         }
         if may_join && let Some(waiter) = self.flights.join_if_missed(&address.name) {
             counters.read(Count::Miss, local_key);
             counters.add(Count::Coalesced);
             return Ok(Start::Joined(waiter));
         }
-        if self.filter_for(address).is_some_and(|(filter, hash)| {
-            filter.rules_out_locally(hash, self.cache.now()) == Some(true)
-        }) {
+        if self.filter_rules_out_locally(address) {
             counters.read(Count::Filtered, local_key);
             return Ok(Start::Found(None));
         }
         Ok(Start::Asked(self.cache.ask(address, Purpose::Serve)))
     }
 
-    /// The filter, unless an invalidation that would add the key has yet to reach it.
-    fn filter_for(&self, address: &Address) -> Option<(&crate::filter::Filter, KeyHash)> {
-        let filter = self.filter.as_deref()?;
-        let behind = self
-            .cache
-            .wall
-            .redis
-            .as_ref()
-            .is_some_and(|redis| redis.owes(&address.name, &address.tags));
-        (!behind).then(|| (filter, KeyHash::of(address.text())))
+    fn filter_rules_out_locally(&self, address: &Address) -> bool {
+        self.filter.as_deref().is_some_and(|filter| {
+            let verdict =
+                async { filter.rules_out_locally(KeyHash::of(address.text()), self.cache.now()) };
+            self.unless_behind(address, verdict).now_or_never() == Some(true)
+        })
+    }
+
+    /// A filter's verdict does not count while an invalidation that would add the key has yet to
+    /// reach it.
+    async fn unless_behind(
+        &self,
+        address: &Address,
+        rules_out: impl Future<Output = bool>,
+    ) -> bool {
+        let Some(redis) = &self.cache.wall.redis else { return rules_out.await };
+        let Some(clearance) = redis.clearance(&address.name, &address.tags) else { return false };
+        rules_out.await && redis.honours(clearance)
     }
 
     /// Fetches the key's page if need be. That waits for a miss, which a real key seldom is.
     pub(super) async fn filter_rules_out(&self, address: &Address) -> bool {
-        let Some((filter, hash)) = self.filter_for(address) else { return false };
-        let ruled_out = boxed(|| filter.rules_out(&self.cache, hash)).await;
+        let Some(filter) = self.filter.as_deref() else { return false };
+        let hash = KeyHash::of(address.text());
+        let ruled_out =
+            boxed(|| self.unless_behind(address, filter.rules_out(&self.cache, hash))).await;
         if ruled_out {
             self.cache.counters.read(Count::Filtered, address.local_key());
         }
@@ -339,7 +345,8 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
             }
             outcome => outcome?,
         };
-        Ok(self.hand_out(answer, self.cache.now()))
+        let Answer { copy, source, stale, .. } = answer;
+        Ok(self.found(copy.value.clone(), source, stale, self.cache.now() - copy.loaded_at))
     }
 
     /// Looks afresh, because the value that the caller first saw may have been invalidated since.
@@ -373,11 +380,8 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
             copy,
             source,
             stale,
+            private: false,
         })
-    }
-
-    fn hand_out(&self, Answer { copy, source, stale }: Answer<V>, now: Micros) -> Found<V> {
-        self.found(copy.value.clone(), source, stale, now - copy.loaded_at)
     }
 
     fn found(&self, value: Option<Arc<V>>, source: Source, stale: bool, age: Micros) -> Found<V> {

@@ -7,7 +7,7 @@ use crate::{
     entry::{HEADER_LEN, Header, State, Times},
     local::LocalCopy,
     policy::{Standing, Verdict},
-    redis::{PendingRead, Reply},
+    redis::{Clearance, PendingRead, Reply},
     stats::Count,
     tags::{AskedTags, Reuse, Tokens},
     trust::{Basis, Witness},
@@ -25,6 +25,7 @@ pub(crate) enum Purpose {
 /// Reads of an entry and its tags that are queued, and go out together.
 pub(crate) struct Asked {
     mark: Mark,
+    clearance: Clearance,
     entry: PendingRead,
     tags: AskedTags,
     from_primary: bool,
@@ -71,19 +72,24 @@ impl Context {
         let redis = self.wall.redis.as_ref()?;
         // In this order: an invalidation is queued first and disturbs the mark second.
         let mark = redis.coherence.mark(&address.name);
-        if redis.owes(&address.name, &address.tags) {
-            return None;
-        }
+        let clearance = redis.clearance(&address.name, &address.tags)?;
         if let (0, Purpose::Serve, [clear_tag]) =
             (self.policy.local_max_bytes, purpose, &address.tags[..])
             && let Some((entry, tag)) = redis.read_uncopied(&address.name, clear_tag)
         {
-            return Some(Asked { mark, entry, tags: AskedTags::uncopied(tag), from_primary: true });
+            return Some(Asked {
+                mark,
+                clearance,
+                entry,
+                tags: AskedTags::uncopied(tag),
+                from_primary: true,
+            });
         }
         let replica =
             if purpose == Purpose::Serve { redis.read_replica(&address.name) } else { None };
         Some(Asked {
             mark,
+            clearance,
             from_primary: replica.is_none(),
             entry: replica.unwrap_or_else(|| redis.read(&address.name)),
             tags: AskedTags::new(redis, &address.tags, self.reuse(purpose == Purpose::Serve)),
@@ -92,11 +98,14 @@ impl Context {
 }
 
 impl<K, V: 'static> Core<K, V> {
-    /// `None` if the reads are not complete, or if the entry may be newer than our copy of a tag.
+    /// `None` if the reads are not complete or crossed a failover, or if the entry may be newer than
+    /// our copy of a tag.
     #[inline]
     pub fn sighted<'a>(&self, address: &Address, asked: &'a Asked) -> Option<Sighting<'a>> {
         let reply = asked.entry.reply()?;
-        let tokens = asked.tags.tokens(self.cache.wall.redis.as_ref()?, &address.tags)?;
+        let redis =
+            self.cache.wall.redis.as_ref().filter(|redis| redis.honours(asked.clearance))?;
+        let tokens = asked.tags.tokens(redis, &address.tags)?;
         let header = reply.bytes.and_then(|bytes| Header::decode(bytes, reply.offset));
         if header.is_some_and(|header| {
             header.state != State::Empty && Some(header.stamp) != tokens.stamp
@@ -104,9 +113,16 @@ impl<K, V: 'static> Core<K, V> {
         {
             return None;
         }
-        let judge = |now| {
-            header
-                .map_or(Verdict::Void, |header| self.cache.policy.judge(&header, tokens.stamp, now))
+        let judge = |now| match header {
+            // The stamp cannot show this for another schema, whose tags may differ.
+            Some(header)
+                if header.schema != self.cache.policy.schema
+                    && header.times.loaded_at + reply.offset < tokens.cleared_at =>
+            {
+                Verdict::Void
+            }
+            Some(header) => self.cache.policy.judge(&header, tokens.stamp, now),
+            None => Verdict::Void,
         };
         // The precise clock is only needed near a deadline.
         let mut now = self.cache.clock.coarse();
@@ -137,9 +153,15 @@ impl<K, V: 'static> Core<K, V> {
         asked: &'a mut Option<Asked>,
     ) -> Option<Sighting<'a>> {
         let (redis, asked) = (self.cache.wall.redis.as_ref()?, asked.as_mut()?);
-        asked.tags.send();
-        asked.entry.complete(redis, &address.name).await.ok()?;
-        asked.tags.complete(redis, &address.tags).await.ok()?;
+        loop {
+            asked.tags.send();
+            asked.entry.complete(redis, &address.name).await.ok()?;
+            asked.tags.complete(redis, &address.tags).await.ok()?;
+            if redis.honours(asked.clearance) {
+                break;
+            }
+            *asked = self.cache.ask(address, Purpose::Confirm)?;
+        }
         if asked.tags.reused() && self.sighted(address, asked).is_none() {
             asked.tags = AskedTags::new(redis, &address.tags, Reuse::Recheck);
             asked.tags.complete(redis, &address.tags).await.ok()?;

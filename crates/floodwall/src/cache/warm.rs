@@ -6,7 +6,7 @@ use crate::{
     cached::Source,
     clock::duration,
     error::Error,
-    flight::{Want, launch},
+    flight::{Answer, Want, launch},
 };
 use futures_util::{Stream, StreamExt, stream::FuturesUnordered};
 use std::{pin::pin, sync::Arc};
@@ -18,6 +18,9 @@ use tokio::time::timeout;
 pub struct WarmReport {
     /// Keys that this process loaded.
     pub loaded: u64,
+    /// Those of `loaded` that only this process has: Redis holds another schema version's entry, or
+    /// the value cannot be stored.
+    pub not_stored: u64,
     /// Keys that were fresh already, or that another process loaded.
     pub skipped: u64,
     /// Keys that are still cold.
@@ -32,9 +35,12 @@ impl WarmReport {
         self.loaded + self.skipped + self.failed
     }
 
-    fn record(&mut self, outcome: Result<Source, Error>) {
+    fn record<V>(&mut self, outcome: Result<Answer<V>, Error>) {
         match outcome {
-            Ok(Source::Loader) => self.loaded += 1,
+            Ok(Answer { source: Source::Loader, private, .. }) => {
+                self.loaded += 1;
+                self.not_stored += u64::from(private);
+            }
             Ok(_) => self.skipped += 1,
             Err(error) => {
                 self.failed += 1;
@@ -70,7 +76,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
                             members.extend(member);
                             waiter
                         });
-                        running.push(async move { Ok(joined?.answer().await?.source) });
+                        running.push(async move { joined?.answer().await });
                     }
                     launch(members);
                 }
@@ -78,7 +84,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
                 outcome = timeout(patience, running.next()), if !running.is_empty() => {
                     match outcome {
                         Ok(outcome) => outcome.into_iter().for_each(|outcome| report.record(outcome)),
-                        Err(_) => (0..std::mem::take(&mut running).len()).for_each(|_| report.record(Err(self.cache.late()))),
+                        Err(_) => (0..std::mem::take(&mut running).len()).for_each(|_| report.record::<V>(Err(self.cache.late()))),
                     }
                     progress(&report);
                 }

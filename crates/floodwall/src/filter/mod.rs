@@ -179,9 +179,9 @@ impl Filter {
         matches!(view, View::Usable(_)) && page.is_some_and(|page| !page.may_contain(hash))
     }
 
-    /// Whether the key surely has no row. `None` if only Redis can tell.
-    pub fn rules_out_locally(&self, hash: KeyHash, now: Micros) -> Option<bool> {
-        self.copied(hash.page.into(), now).map(|view| self.view_rules_out(&view, hash, now))
+    /// Whether the key surely has no row, going by a local copy of its page.
+    pub fn rules_out_locally(&self, hash: KeyHash, now: Micros) -> bool {
+        self.copied(hash.page.into(), now).is_some_and(|view| self.view_rules_out(&view, hash, now))
     }
 
     pub async fn rules_out(&self, cache: &Context, hash: KeyHash) -> bool {

@@ -80,6 +80,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
         };
 
         let unshared = matches!(grounds, Grounds::Alone) && cache.wall.redis.is_some();
+        let private = matches!(grounds, Grounds::Redis { private: true, .. });
         let copy_on = |basis| {
             LocalCopy::new(self.address.local_key(), value.map(Arc::new), encoded_len, times, basis)
         };
@@ -87,7 +88,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
         // A read that was sent before the fill must not put the older value back.
         cache.wall.coherence.disturb(&self.address.name);
         let (copy, witness, settled) = match grounds {
-            Grounds::Redis { voucher, tokens, id, news, private } => {
+            Grounds::Redis { voucher, tokens, id, news, .. } => {
                 let witness = tokens.stamp.map(|stamp| Witness { id, stamp });
                 let basis = voucher
                     .zip(tokens.copies)
@@ -128,7 +129,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
         // These readers arrived before the load began, so its result is theirs whatever came since.
         self.answer(
             |want: Want| settled || want.is_read(),
-            &Ok(Answer { copy, source: Source::Loader, stale: false }),
+            &Ok(Answer { copy, source: Source::Loader, stale: false, private }),
         );
         if unshared {
             // Warm-up and `refresh` wanted it in Redis, and another load would fare no better.
@@ -175,7 +176,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
         };
         let fill = async {
             // An invalidation that Redis has not had yet did not void the lease.
-            if redis.owes(&self.address.name, &self.address.tags) {
+            if redis.clearance(&self.address.name, &self.address.tags).is_none() {
                 return Err(Unavailable);
             }
             redis.fill(&self.address.name, token, entry, cache.policy.lifetime(state, &times)).await

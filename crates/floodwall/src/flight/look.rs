@@ -154,7 +154,8 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
         if standing <= Standing::Stale {
             self.awaited = (0, 0);
         }
-        self.answer(satisfied, &Ok(Answer { copy, source, stale: standing == Standing::Stale }));
+        let (stale, private) = (standing == Standing::Stale, copy.basis.witness.is_some());
+        self.answer(satisfied, &Ok(Answer { copy, source, stale, private }));
     }
 
     fn decide(&mut self, sighting: &Sighting, readable: bool) {

@@ -51,6 +51,8 @@ pub(crate) struct Answer<V> {
     pub copy: Arc<LocalCopy<V>>,
     pub source: Source,
     pub stale: bool,
+    /// It is the result of a load that stored no value in Redis.
+    pub private: bool,
 }
 
 impl<V> Clone for Answer<V> {

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use std::{
     collections::VecDeque,
-    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst},
 };
 use tokio::sync::Notify;
 
@@ -23,8 +23,15 @@ pub(super) struct Log {
     state: Mutex<State>,
     /// The number undelivered, readable without the lock.
     backlog: AtomicUsize,
+    /// Counts changes of primary.
+    era: AtomicU32,
     changed: Notify,
 }
+
+/// Shows that nothing was owed when a read began. It is void once a primary changes: the read may
+/// then reach the new one ahead of the replay.
+#[derive(Clone, Copy)]
+pub(crate) struct Clearance(u32);
 
 #[derive(Default)]
 struct State {
@@ -38,7 +45,13 @@ struct State {
 
 impl Log {
     pub fn new(namespace: Namespace) -> Self {
-        Self { namespace, state: Mutex::default(), backlog: 0.into(), changed: Notify::new() }
+        Self {
+            namespace,
+            state: Mutex::default(),
+            backlog: 0.into(),
+            era: 0.into(),
+            changed: Notify::new(),
+        }
     }
 
     /// The tag whose invalidation covers that of `name`.
@@ -70,12 +83,18 @@ impl Log {
         self.backlog.load(SeqCst)
     }
 
-    /// Whether Redis may still hold what this process has invalidated under one of these names.
-    pub fn owes<'a>(&self, mut names: impl Iterator<Item = &'a Name>) -> bool {
-        self.backlog() > 0 && {
+    /// `None` if Redis may still hold what this process has invalidated under one of these names.
+    pub fn clearance<'a>(&self, mut names: impl Iterator<Item = &'a Name>) -> Option<Clearance> {
+        let era = self.era.load(SeqCst);
+        let owes = self.backlog() > 0 && {
             let state = self.state.lock();
             names.any(|name| state.undelivered.contains_key(name))
-        }
+        };
+        (!owes).then_some(Clearance(era))
+    }
+
+    pub fn stands(&self, Clearance(era): Clearance) -> bool {
+        self.era.load(SeqCst) == era
     }
 
     fn remember(&self, state: &mut State, name: &Name, now: Micros) {
@@ -97,8 +116,13 @@ impl Log {
         self.wake();
     }
 
-    pub fn replay_recent(&self) {
+    /// Queues what the old primary may have taken with it, in one step with the `switch` to the new.
+    pub fn replay_recent(&self, switch: impl FnOnce()) {
         self.change(|state| {
+            // In this order, a reader either has a void clearance or waits for the lock.
+            self.backlog.fetch_add(1, SeqCst);
+            self.era.fetch_add(1, SeqCst);
+            switch();
             // What is queued already gets a new serial: its replay may be with the old primary.
             let mut names: Vec<_> = state.undelivered.keys().cloned().collect();
             names.extend(state.recent.drain(..).map(|(_, name)| name));

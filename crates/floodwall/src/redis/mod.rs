@@ -16,6 +16,7 @@ mod sentinel;
 pub(crate) use commands::{Fill, Takeover};
 pub(crate) use endpoint::{Certificates, Endpoint};
 pub(crate) use invalidate::Removal;
+pub(crate) use log::Clearance;
 pub(crate) use reader::{PendingRead, Reply};
 
 use crate::{
@@ -177,9 +178,15 @@ impl Redis {
         self.log.backlog()
     }
 
-    /// Whether an invalidation of the entry or its tags has yet to reach Redis.
-    pub fn owes(&self, name: &Name, tags: &[Name]) -> bool {
-        self.log.owes(tags.iter().chain([name]))
+    /// `None` if an invalidation of the entry or its tags has yet to reach Redis.
+    pub fn clearance(&self, name: &Name, tags: &[Name]) -> Option<Clearance> {
+        self.log.clearance(tags.iter().chain([name]))
+    }
+
+    /// To be asked when the reply is in.
+    #[inline]
+    pub fn honours(&self, clearance: Clearance) -> bool {
+        self.log.stands(clearance)
     }
 
     pub fn restarts(&self) -> Restarts {

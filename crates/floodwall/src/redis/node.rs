@@ -107,7 +107,7 @@ impl Node {
     fn adopt(&self, redis: &Redis, link: &Arc<Link>, identity: &mut Option<String>) {
         let facts = &link.facts;
         if facts.identity.is_none() || facts.identity != *identity {
-            redis.log.replay_recent();
+            redis.log.replay_recent(|| ());
             identity.clone_from(&facts.identity);
         }
         if let Some((run_id, after_start)) = facts.restarted.as_ref().filter(|_| !facts.replica) {

@@ -55,17 +55,19 @@ impl Redis {
             new.ranges.push(ranges);
         }
         let new = Arc::new(new);
-        self.routes.store(new.clone());
         let listed =
             |node: &Arc<Node>| new.primaries.iter().any(|primary| Arc::ptr_eq(primary, node));
-        let retired: Vec<_> = self.nodes.lock().extract_if(|_, node| !listed(node)).collect();
-        retired.iter().for_each(|(_, node)| node.retire());
-        if old.primaries.iter().any(|node| !listed(node)) {
+        let switch = || self.routes.store(new.clone());
+        if old.primaries.iter().all(listed) {
+            switch();
+        } else {
+            // An invalidation may have gone to the old primary after its successor was first seen.
+            self.log.replay_recent(switch);
             let primaries: Vec<_> = new.primaries.iter().map(|node| &node.address).collect();
             tracing::info!(?primaries, "Redis's primaries changed");
-            // An invalidation may have gone to the old primary after its successor was first seen.
-            self.log.replay_recent();
         }
+        let retired: Vec<_> = self.nodes.lock().extract_if(|_, node| !listed(node)).collect();
+        retired.iter().for_each(|(_, node)| node.retire());
         // A node does not report changes to keys that have left it.
         for (node, ranges) in old.shards() {
             let kept = |slot| {

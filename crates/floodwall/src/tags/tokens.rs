@@ -9,6 +9,7 @@ use crate::{
     redis::{PendingRead, Redis, Unavailable},
     trust::TagCopies,
 };
+use futures_util::future::try_join_all;
 use smallvec::SmallVec;
 use std::sync::Arc;
 
@@ -65,6 +66,8 @@ pub(crate) enum Reuse {
 pub(crate) struct Tokens {
     /// Their XOR, or `None` if a tag is missing.
     pub stamp: Option<u64>,
+    /// When the `clear` tag's token was made, on Redis's clock. Endless if it is missing.
+    pub cleared_at: Micros,
     /// `None` unless every tag has a local copy.
     pub copies: Option<TagCopies>,
 }
@@ -132,8 +135,13 @@ impl Ask {
 }
 
 impl Tokens {
-    fn none() -> Self {
-        Self { stamp: Some(0), copies: Some(TagCopies::new()) }
+    #[inline]
+    fn of_clear_tag(Found { record, copy }: Found) -> Self {
+        Self {
+            stamp: record.map(|record| record.token),
+            cleared_at: record.map_or(ENDLESS, |record| record.created_at),
+            copies: copy.map(|copy| [copy].into()),
+        }
     }
 
     fn add(&mut self, found: Found) {
@@ -152,21 +160,16 @@ impl Tokens {
         lifetime: Micros,
         reuse: Reuse,
     ) -> Result<Self, Unavailable> {
-        let lifetimes = std::iter::once(ENDLESS).chain(std::iter::repeat(lifetime));
-        if let [clear_tag] = names {
-            let mut tokens = Self::none();
-            tokens.add(ensure_one(redis, clear_tag, ENDLESS, reuse).await?);
-            return Ok(tokens);
+        let (clear_tag, others) = names.split_first().ok_or(Unavailable)?;
+        let clear_tag = ensure_one(redis, clear_tag, ENDLESS, reuse);
+        if others.is_empty() {
+            return clear_tag.await.map(Self::of_clear_tag);
         }
-        let each = names
-            .iter()
-            .zip(lifetimes)
-            .map(|(name, lifetime)| ensure_one(redis, name, lifetime, reuse));
-        let mut tokens = Self::none();
-        futures_util::future::try_join_all(each)
-            .await?
-            .into_iter()
-            .for_each(|found| tokens.add(found));
+        let others =
+            try_join_all(others.iter().map(|name| ensure_one(redis, name, lifetime, reuse)));
+        let (clear_tag, others) = tokio::try_join!(clear_tag, others)?;
+        let mut tokens = Self::of_clear_tag(clear_tag);
+        others.into_iter().for_each(|found| tokens.add(found));
         Ok(tokens)
     }
 }
@@ -235,9 +238,10 @@ impl AskedTags {
     /// `None` while a read is not complete.
     #[inline]
     pub fn tokens(&self, redis: &Redis, names: &[Name]) -> Option<Tokens> {
-        let mut tokens = Tokens::none();
-        for (ask, name) in self.0.iter().zip(names) {
-            tokens.add(ask.found(redis, name)?);
+        let mut each = self.0.iter().zip(names).map(|(ask, name)| ask.found(redis, name));
+        let mut tokens = Tokens::of_clear_tag(each.next()??);
+        for found in each {
+            tokens.add(found?);
         }
         Some(tokens)
     }

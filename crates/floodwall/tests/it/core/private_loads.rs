@@ -4,6 +4,7 @@ use std::convert::Infallible;
 
 on_every_site!(
     two_schema_versions_load_once_each_and_share_invalidations,
+    a_clear_makes_room_for_a_new_schema_version,
     a_new_required_field_costs_one_reload,
     an_oversize_value_is_served_and_invalidated_but_not_stored,
     callers_who_join_an_unstorable_load_share_it,
@@ -26,6 +27,20 @@ async fn two_schema_versions_load_once_each_and_share_invalidations(site: Site) 
         becomes(&a, 7, round).await;
         becomes(&b, 7, round).await;
     }
+}
+
+async fn a_clear_makes_room_for_a_new_schema_version(site: Site) {
+    let db = Db::default();
+    let on_version =
+        async |version| db.behind(site.process().await.cache("shop").schema_version(version));
+    read(&on_version(1).await, 7).await;
+    let warm = async || on_version(2).await.warm(futures_util::stream::iter([7])).await;
+    let before = warm().await;
+    assert_eq!((before.loaded, before.not_stored), (1, 1));
+    on_version(2).await.clear().await.unwrap();
+    let after = warm().await;
+    assert_eq!((after.loaded, after.not_stored), (1, 0));
+    assert_eq!(meta(&on_version(2).await, 7).await.source, Source::Redis);
 }
 
 async fn a_new_required_field_costs_one_reload(site: Site) {

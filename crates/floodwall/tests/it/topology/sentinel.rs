@@ -40,18 +40,46 @@ async fn a_killed_primary_is_replaced_and_the_cache_stays_warm() {
     assert_eq!(meta(&shops, 1000).await.source, Source::Redis);
 }
 
+/// The replica stays attached for the Sentinels to see, but cannot log in again to sync.
+fn stop_replicating(group: &SentinelGroup) {
+    let [old, new] = &group.servers;
+    old.query::<()>(&["SET", "last", "write"]);
+    testbed::wait_until("all is replicated", || new.query(&["EXISTS", "last"]));
+    new.query::<()>(&["CONFIG", "SET", "masteruser", "nobody", "masterauth", "wrong"]);
+    old.query::<()>(&["CLIENT", "KILL", "TYPE", "replica"]);
+}
+
+/// 1. The old primary takes an invalidation, and its replica does not get it.
+/// 2. A read is sent to the old primary, which does not answer.
+/// 3. The process switches, and the read goes to the new primary ahead of the replay.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_read_that_crosses_a_switch_cannot_overtake_the_replay() {
+    let ((group, links), db) = (SentinelGroup::behind_proxies(), Db::default());
+    group.settle();
+    let wall = connected(patient(&group.url()).redis_timeout(secs(30))).await;
+    let shops = db.behind(wall.cache("shop"));
+    read(&shops, 7).await;
+    stop_replicating(&group);
+    db.set(7, "new");
+    shops.invalidate(&7).await.unwrap();
+
+    links[0].hold_replies();
+    let gets = group.servers[0].calls("get");
+    let crossing = spawn_read(&shops, 7);
+    testbed::wait_until("the read is sent", || group.servers[0].calls("get") > gets);
+    group.fail_over();
+    assert_eq!(crossing.await.unwrap(), "new");
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn an_invalidation_that_the_replica_never_got_is_replayed() {
     let (group, db) = (SentinelGroup::start(), Db::default());
     group.settle();
-    let [old, new] = &group.servers;
+    let new = &group.servers[1];
     let wall = connected(patient(&group.url())).await;
     let shops = db.behind(wall.cache("shop"));
     read(&shops, 7).await;
-    testbed::wait_until("it is replicated", || new.query(&["EXISTS", "fw:app:shop:7"]));
-    // The replica stays attached for the Sentinels to see, but cannot log in again to sync.
-    new.query::<()>(&["CONFIG", "SET", "masteruser", "nobody", "masterauth", "wrong"]);
-    old.query::<()>(&["CLIENT", "KILL", "TYPE", "replica"]);
+    stop_replicating(&group);
     db.set(7, "new");
     shops.invalidate(&7).await.unwrap();
     assert!(new.query::<bool>(&["EXISTS", "fw:app:shop:7"]));
