@@ -158,6 +158,7 @@ impl Header {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::policy::{Policy, Verdict};
 
     const SAMPLE: Header = Header {
         state: State::Value,
@@ -185,6 +186,43 @@ mod tests {
         let read = Header::decode(&stored, redis_now - fifteen_minutes).unwrap();
         assert_eq!(read.times.loaded_at, fifteen_minutes);
         assert_eq!(read.times.fresh_until, fifteen_minutes + 1);
+    }
+
+    #[test]
+    fn every_header_comes_back_as_it_was_stored() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..10_000 {
+            let offset = random.i64(0..ENDLESS / 2);
+            let [lease_until, loaded_at, due_at, fresh_until] =
+                [(); 4].map(|()| random.i64(-offset..=ENDLESS));
+            let header = Header {
+                state: [State::Empty, State::Value, State::Absent, State::Unstorable]
+                    [random.usize(..4)],
+                lease: random.u64(..),
+                lease_until,
+                id: random.u64(..),
+                times: Times { loaded_at, due_at, fresh_until },
+                stamp: random.u64(..),
+                schema: Schema { version: random.u32(..), codec: random.u8(..) },
+            };
+            assert_eq!(Header::decode(&header.encode(offset), offset), Some(header));
+        }
+    }
+
+    #[test]
+    fn no_stored_bytes_give_a_value_more_than_its_ttl() {
+        let policy = Policy { schema: SAMPLE.schema, ..Policy::default() };
+        let damaged = crate::fuzz::damaged(&SAMPLE.encode(0)).take(50_000).collect::<Vec<_>>();
+        let headers = damaged.iter().filter_map(|bytes| Header::decode(bytes, 1 << 50));
+        let mut judged = 0;
+        for header in headers {
+            assert!(header.leased_until(0).is_none_or(|until| until <= 2 * crate::wall::MAX_LEASE));
+            if let Verdict::Ours(times, _) = policy.judge(&header, Some(header.stamp), 0) {
+                assert!(times.due_at <= times.fresh_until && times.fresh_until <= policy.ttl);
+                judged += 1;
+            }
+        }
+        assert!(judged > 1000);
     }
 
     #[test]

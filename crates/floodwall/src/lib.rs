@@ -31,6 +31,8 @@ mod entry;
 mod error;
 mod filter;
 mod flight;
+#[cfg(test)]
+mod fuzz;
 mod key;
 mod local;
 mod names;
@@ -59,8 +61,3 @@ fn boxed<F: Future>(step: impl FnOnce() -> F) -> std::pin::Pin<Box<F>> {
 /// A window that never closes. With
 /// [`stale_while_revalidate`](CacheBuilder::stale_while_revalidate), this is logical expiry.
 pub const FOREVER: std::time::Duration = std::time::Duration::MAX;
-
-/// Compiles and runs the manual's examples.
-#[cfg(doctest)]
-#[doc = concat!(include_str!("../../../README.md"), include_str!("../../../docs/guide.md"))]
-struct Manual;

@@ -100,3 +100,23 @@ pub(crate) fn check_label(what: &str, label: &str) -> Result<(), Error> {
     // The label is not quoted: with swapped arguments it would be a URL, password included.
     Err(Error::config(format!("a {what} must be 1 to 128 ASCII letters, digits, `_`, `-` or `.`")))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_is_recognised_whatever_its_key_holds() {
+        let namespace = Namespace::new("app").unwrap();
+        let page = namespace.filter(b"fw:app:shop", 7);
+        assert!(matches!(namespace.parse(&page), Some(Named::Page { cache: b"shop", index: 7 })));
+        for bytes in crate::fuzz::damaged(&page).take(20_000) {
+            assert!(namespace.parse(&bytes).is_none() || bytes.starts_with(b"fw:app:"));
+            let name = [b"fw:app:shop:", &bytes[..]].concat();
+            let parsed = namespace.parse(&name);
+            assert!(
+                matches!(parsed, Some(Named::Entry { cache: b"shop", key, .. }) if key == bytes)
+            );
+        }
+    }
+}

@@ -51,3 +51,12 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
         std::thread::sleep(4 * POLL_INTERVAL);
     }
 }
+
+/// Compiles and runs the manual's examples.
+#[cfg(doctest)]
+#[doc = concat!(
+    include_str!("../../../README.md"),
+    include_str!("../../../docs/guide.md"),
+    include_str!("../../../docs/recipes.md"),
+)]
+struct Manual;

@@ -91,3 +91,20 @@ impl Page {
         Some(Self { hashes, count, capacity, schema_version, stamp, built_at, bits })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whatever_decodes_finds_what_is_added_to_it() {
+        let stored = Page::sized(1000, 0.01).built(1, 2, 3).encode(0);
+        assert_eq!(Page::decode(&stored, 0).unwrap().encode(0), stored);
+        let pages = crate::fuzz::damaged(&stored).filter_map(|bytes| Page::decode(&bytes, 0));
+        for (mut page, key) in pages.zip(0..5_000u32) {
+            let hash = KeyHash::of(&key.to_be_bytes());
+            page.insert(hash);
+            assert!(page.may_contain(hash));
+        }
+    }
+}

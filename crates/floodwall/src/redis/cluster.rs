@@ -94,3 +94,20 @@ async fn fetch(redis: &Redis, members: &[ConnectionInfo]) -> Option<Map> {
     .ok()?;
     Map::parse(reply.first()?, member)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_slot_map_is_refused_or_has_a_shard() {
+        let reply =
+            b"*1\r\n*4\r\n:0\r\n:16383\r\n*2\r\n$1\r\na\r\n:7000\r\n*2\r\n$1\r\nb\r\n:7001\r\n";
+        let asked = "redis://seed".parse().unwrap();
+        let parse = |bytes: &[u8]| Map::parse(&redis::parse_redis_value(bytes).ok()?, &asked);
+        assert_eq!(parse(reply).unwrap().members.len(), 2);
+        for map in crate::fuzz::damaged(reply).take(10_000).filter_map(|bytes| parse(&bytes)) {
+            assert!(!map.shards.is_empty() && map.shards.len() <= map.members.len());
+        }
+    }
+}

@@ -139,3 +139,25 @@ pub(super) fn relocate(info: &ConnectionInfo, host: &str, port: u16) -> Connecti
     }
     info.clone().set_addr(address)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_mistyped_url_has_its_password_printed() {
+        for url in [
+            "redis://user:hunter2@[::1]:6379/0?protocol=resp3",
+            "redis+sentinel://user:hunter2@a:1,[::1]/main/2?sentinel_password=hunter2",
+            "unix:///run/redis.sock?db=1&pass=hunter2",
+        ] {
+            assert!(Endpoint::parse(url, &Certificates::default()).is_ok(), "{url}");
+            for bytes in crate::fuzz::damaged(url.as_bytes()).take(5_000) {
+                let url = String::from_utf8_lossy(&bytes);
+                if let Err(error) = Endpoint::parse(&url, &Certificates::default()) {
+                    assert!(!format!("{error} {error:?}").contains("hunter2"), "{url}: {error}");
+                }
+            }
+        }
+    }
+}

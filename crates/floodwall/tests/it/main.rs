@@ -4,6 +4,7 @@ mod access;
 mod budget;
 mod codecs;
 mod core;
+mod damage;
 mod filter;
 mod freshness;
 mod link;
