@@ -2,6 +2,7 @@
 
 use super::{Address, Core, Purpose, Sighting};
 use crate::{
+    Key,
     clock::{Micros, duration},
     entry::{State, Times},
     error::Error,
@@ -24,6 +25,8 @@ pub enum EntryState {
     Expired,
     /// "No such row" is remembered.
     Absent,
+    /// There is none, and the Bloom filter shows that there is no such row.
+    Filtered,
     /// One of its tags was invalidated, or its cache cleared.
     Invalidated,
     /// Its value does not decode as this cache's type.
@@ -52,7 +55,7 @@ pub struct Inspection<V> {
     pub value: Option<Arc<V>>,
 }
 
-impl<K, V: 'static> Core<K, V> {
+impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V> {
     pub(super) async fn inspect(&self, address: &Address) -> Result<Inspection<V>, Error> {
         let now = self.cache.now();
         let mut lease = None;
@@ -71,9 +74,10 @@ impl<K, V: 'static> Core<K, V> {
                 None => (EntryState::Missing, None, None),
             }
         };
+        let filtered = state == EntryState::Missing && self.filter_verdict(address).await;
         Ok(Inspection {
             redis_key: String::from_utf8_lossy(&address.name).into_owned(),
-            state,
+            state: if filtered { EntryState::Filtered } else { state },
             age: times.map(|times| duration(now - times.loaded_at)),
             fresh_for: times
                 .filter(|times| now < times.fresh_until)

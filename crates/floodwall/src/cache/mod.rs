@@ -4,6 +4,7 @@ mod batch;
 mod builder;
 mod context;
 mod core;
+mod filtered;
 mod inspect;
 mod read;
 mod rewarm;

@@ -8,7 +8,6 @@ use crate::{
     coherence::Mark,
     entry::Times,
     error::Error,
-    filter::KeyHash,
     flight::{Answer, Member, Waiter, Want, inside_loader, launch},
     key::name_of,
     local::LocalKey,
@@ -178,38 +177,6 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
             return Ok(Start::Found(None));
         }
         Ok(Start::Asked(self.cache.ask(address, Purpose::Serve)))
-    }
-
-    fn filter_rules_out_locally(&self, address: &Address) -> bool {
-        self.filter.as_deref().is_some_and(|filter| {
-            let verdict =
-                async { filter.rules_out_locally(KeyHash::of(address.text()), self.cache.now()) };
-            self.unless_behind(address, verdict).now_or_never() == Some(true)
-        })
-    }
-
-    /// A filter's verdict does not count while an invalidation that would add the key has yet to
-    /// reach it.
-    async fn unless_behind(
-        &self,
-        address: &Address,
-        rules_out: impl Future<Output = bool>,
-    ) -> bool {
-        let Some(redis) = &self.cache.wall.redis else { return rules_out.await };
-        let Some(clearance) = redis.clearance(&address.name, &address.tags) else { return false };
-        rules_out.await && redis.honours(clearance)
-    }
-
-    /// Fetches the key's page if need be. That waits for a miss, which a real key seldom is.
-    pub(super) async fn filter_rules_out(&self, address: &Address) -> bool {
-        let Some(filter) = self.filter.as_deref() else { return false };
-        let hash = KeyHash::of(address.text());
-        let ruled_out =
-            boxed(|| self.unless_behind(address, filter.rules_out(&self.cache, hash))).await;
-        if ruled_out {
-            self.cache.counters.read(Count::Filtered, address.local_key());
-        }
-        ruled_out
     }
 
     pub(super) async fn look_up(

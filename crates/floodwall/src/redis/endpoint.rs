@@ -76,7 +76,10 @@ impl Endpoint {
 }
 
 fn server(url: &str, certificates: &Certificates) -> Result<ConnectionInfo, Error> {
-    let info = url.into_connection_info().map_err(bad_url)?;
+    // After the dash comes a detail that can quote the URL.
+    let why =
+        |error: redis::RedisError| bad_url(error.to_string().split(" - ").next().unwrap_or(""));
+    let info = url.into_connection_info().map_err(why)?;
     let settings = info.redis_settings().clone().set_skip_set_lib_name();
     let info = info
         .set_redis_settings(settings)

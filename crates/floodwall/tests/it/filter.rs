@@ -5,7 +5,7 @@ use crate::{
     link::reads,
     support::*,
 };
-use floodwall::BloomFilter;
+use floodwall::{BloomFilter, EntryState};
 use testbed::{Proxy, Redis};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -125,4 +125,13 @@ async fn another_schema_versions_filter_is_neither_used_nor_fought_over() {
         db.with_filter(site.process().await.cache("shop").schema_version(1), tight(), 20, &scans);
     new.filter_built().await;
     assert_eq!((read(&new, 15).await.as_str(), scans.loads()), ("old", 1));
+}
+
+#[tokio::test]
+async fn inspect_tells_a_filtered_key_from_one_that_is_not_cached() {
+    let cache = Floodwall::in_memory().cache("shop");
+    let shops = Db::default().with_filter(cache, tight(), 10, &Db::default());
+    shops.filter_built().await;
+    let state = async |id| shops.inspect(&id).await.unwrap().state;
+    assert_eq!([state(7).await, state(-7).await], [EntryState::Missing, EntryState::Filtered]);
 }

@@ -74,7 +74,7 @@ async fn without_loading(
         return Ok(Some(value));
     }
     match endpoint.cache.inspect(key).await {
-        Ok(entry) if entry.state == EntryState::Absent => Ok(None),
+        Ok(entry) if matches!(entry.state, EntryState::Absent | EntryState::Filtered) => Ok(None),
         _ => Err(Problem::not_cached()),
     }
 }
