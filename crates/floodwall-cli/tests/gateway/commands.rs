@@ -67,9 +67,20 @@ fn a_changed_query_version_or_tag_is_another_schema() {
     }
 
     let next = ConfigFile::new(config + "schema_version = 1");
-    assert!(next.run("warm", &[]).unwrap_err().contains("3 keys of `shop` are still cold"));
-    next.run("warm", &["--replace"]).unwrap();
+    let error = next.run("warm", &[]).unwrap_err();
+    assert!(error.contains("3 keys of `shop` were loaded but not stored"), "{error}");
+    next.run("invalidate", &["shop", "--all"]).unwrap();
+    assert_eq!(next.run("warm", &[]).unwrap(), "shop: 3 loaded, 0 fresh already, 0 failed\n");
     assert_eq!(inspect(&next, "shop", "7")["state"], "fresh");
+}
+
+#[test]
+fn warm_fails_on_a_value_too_large_to_store() {
+    let (database, redis) = (Sqlite::create(shops::TABLES), Redis::start());
+    database.execute("UPDATE shop SET name = hex(zeroblob(1000)) WHERE id = 7");
+    let config = shops::redis_config(&redis) + &shops::config(&database) + "max_value_bytes = 1000";
+    let error = ConfigFile::new(config).run("warm", &[]).unwrap_err();
+    assert!(error.contains("1 keys of `shop` were loaded but not stored"), "{error}");
 }
 
 #[test]

@@ -226,3 +226,12 @@ fn the_demo_needs_no_config() {
     assert_eq!(gateway.get("/shop/007").json(), json!({"id": 7, "name": "Shop 7", "revision": 0}));
     assert_eq!(gateway.get("/shop/1001").problem(), "404 absent");
 }
+
+#[test]
+fn only_if_cached_finds_a_filtered_key_absent() {
+    let database = Sqlite::create(shops::TABLES);
+    let gateway = Gateway::start(&(shops::config(&database) + "bloom_filter = true"));
+    gateway.wait_until_ready();
+    let ask = |path| gateway.get_with(path, &["Cache-Control: only-if-cached"]).problem();
+    assert_eq!([ask("/shop/9"), ask("/shop/7")], ["404 absent", "504 not-cached"]);
+}

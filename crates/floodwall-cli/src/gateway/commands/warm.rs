@@ -3,20 +3,18 @@
 use std::{
     io::{self, Write},
     path::PathBuf,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use floodwall::{BoxError, EntryState, WarmReport};
-use futures_util::{StreamExt, TryStreamExt, future, stream};
+use floodwall::{BoxError, WarmReport};
+use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{find, open, parse_keys, require_redis};
 use crate::{gateway::endpoint::Endpoint, signal};
 
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
-const INSPECTIONS_AT_ONCE: usize = 256;
 
 #[derive(clap::Args)]
 pub struct Warm {
@@ -27,10 +25,6 @@ pub struct Warm {
     /// The keys to load [default: those of the cache's keys_query]
     #[arg(value_name = "KEY", allow_negative_numbers = true)]
     keys: Vec<String>,
-
-    /// Also replace fresh entries that were loaded under another query or schema version
-    #[arg(long)]
-    replace: bool,
 }
 
 impl Warm {
@@ -75,31 +69,10 @@ impl Warm {
         if !bar.is_hidden() {
             bar.set_length(keys()?.count().await as u64);
         }
-        // A fresh entry of another schema is never overwritten, so loading its key would store nothing.
-        let held = &AtomicU64::new(0);
-        let note_if_held = |key| async move {
-            let entry = endpoint.cache.inspect(&key).await;
-            let is_held = entry.is_ok_and(|entry| {
-                entry.state == EntryState::OtherSchema && entry.fresh_for.is_some()
-            });
-            if is_held && self.replace {
-                endpoint.cache.invalidate(&key).await?;
-            } else if is_held {
-                held.fetch_add(1, Relaxed);
-                return Ok(None);
-            }
-            Ok(Some(key))
-        };
-        let storable = keys()?
-            .map_ok(note_if_held)
-            .try_buffered(INSPECTIONS_AT_ONCE)
-            .try_filter_map(future::ok);
-        let report = endpoint
-            .cache
-            .try_warm(storable, |report| bar.set_position(report.total() + held.load(Relaxed)))
-            .await;
+        let report =
+            endpoint.cache.try_warm(keys()?, |report| bar.set_position(report.total())).await;
         bar.finish_and_clear();
-        let WarmReport { loaded, skipped, failed, first_error, .. } =
+        let WarmReport { loaded, not_stored, skipped, failed, first_error, .. } =
             report.map_err(|error| anyhow!("cache `{name}`: {error}"))?;
         writeln!(
             io::stdout(),
@@ -108,11 +81,11 @@ impl Warm {
         first_error
             .map_or(Ok(()), Err)
             .with_context(|| format!("{failed} keys of `{name}` are still cold"))?;
-        let held = held.load(Relaxed);
         ensure!(
-            held == 0,
-            "{held} keys of `{name}` are still cold, as another config's entries hold \
-             their place; once its gateways are gone, add --replace"
+            not_stored == 0,
+            "{not_stored} keys of `{name}` were loaded but not stored. If another config's entries \
+             hold their place, run `floodwall invalidate CONFIG {name} --all` once its gateways are \
+             gone, and warm again. If their values are too large, raise `max_value_bytes`"
         );
         Ok(())
     }
