@@ -66,23 +66,30 @@ fn postgres_tool(name: &str, dir: &Path) -> Command {
 }
 
 /// A real MariaDB. It derefs to [`Server`] for `port` and `kill`.
+///
+/// If `TESTBED_MYSQL` names the directory of MySQL's `mysqld` and `mysql`, it is MySQL instead.
 pub struct MariaDb(Server);
 
 impl MariaDb {
+    /// Its system zone has New York's summer time, spelled out so that it needs no zone files.
     pub fn start() -> Self {
         Self(Server::start("ready for connections", |port, dir| {
-            // Without grant tables it needs no installation, and a directory is a database.
-            fs::create_dir_all(dir.join("data/test")).expect("create the data directory");
-            let mut command = Command::new(program("mariadbd"));
-            command.args(["--no-defaults", "--skip-grant-tables", "--bind-address=127.0.0.1"]);
-            command.arg(format!("--port={port}"));
+            let mut command = match mysql_tool("mysqld") {
+                Some(mysqld) => mysql_server(&mysqld, dir),
+                None => mariadb_server(dir),
+            };
+            command.env("TZ", "EST5EDT,M3.2.0,M11.1.0");
+            command.arg("--bind-address=127.0.0.1").arg(format!("--port={port}"));
             command.arg("--datadir").arg(dir.join("data")).arg("--tmpdir").arg(dir);
             // `--user` permits root, and is ignored for anyone else.
             command.args(["--user=root", "--socket=socket", "--character-set-server=utf8mb4"]);
-            command.args(["--innodb-buffer-pool-size=16M", "--innodb-log-file-size=4M"]);
-            command.arg("--innodb-flush-log-at-trx-commit=0");
+            command.args(["--innodb-buffer-pool-size=16M", "--innodb-flush-log-at-trx-commit=0"]);
             command
         }))
+    }
+
+    pub fn is_mysql(&self) -> bool {
+        mysql_tool("mysqld").is_some()
     }
 
     pub fn url(&self) -> String {
@@ -92,10 +99,39 @@ impl MariaDb {
     /// Runs statements and returns their rows, one a line. Panics if one fails.
     #[track_caller]
     pub fn execute(&self, sql: &str) -> String {
-        let mut client = Command::new(program("mariadb"));
-        client.args(["--no-defaults", "--default-character-set=utf8mb4", "--skip-ssl", "-NB"]);
+        let mut client = Command::new(mysql_tool("mysql").unwrap_or_else(|| program("mariadb")));
+        client.args(["--no-defaults", "--default-character-set=utf8mb4", "-NB"]);
+        client.arg(if self.is_mysql() { "--user=test" } else { "--skip-ssl" });
         run(client.args(["-h", "127.0.0.1", "-P", &self.port().to_string(), "test"]), sql)
     }
+}
+
+fn mariadb_server(dir: &Path) -> Command {
+    // Without grant tables it needs no installation, and a directory is a database.
+    fs::create_dir_all(dir.join("data/test")).expect("create the data directory");
+    let mut command = Command::new(program("mariadbd"));
+    command.args(["--no-defaults", "--skip-grant-tables", "--innodb-log-file-size=4M"]);
+    command
+}
+
+fn mysql_server(mysqld: &Path, dir: &Path) -> Command {
+    if !dir.join("data").exists() {
+        let script = "CREATE DATABASE test;\nCREATE USER test;\nGRANT ALL ON *.* TO test WITH GRANT OPTION;\n";
+        fs::write(dir.join("init.sql"), script).expect("write the first statements");
+        let mut install = Command::new(mysqld);
+        install.args(["--no-defaults", "--initialize-insecure", "--user=root"]);
+        install.arg("--datadir").arg(dir.join("data"));
+        run(install.arg("--init-file").arg(dir.join("init.sql")), "");
+    }
+    let mut command = Command::new(mysqld);
+    command.args(["--no-defaults", "--mysqlx=OFF", "--skip-log-bin"]);
+    // The default mode, but with the zero dates that MariaDB permits.
+    command.arg("--sql-mode=ONLY_FULL_GROUP_BY,STRICT_TRANS_TABLES,ERROR_FOR_DIVISION_BY_ZERO");
+    command
+}
+
+fn mysql_tool(name: &str) -> Option<PathBuf> {
+    env::var_os("TESTBED_MYSQL").map(|directory| Path::new(&directory).join(name))
 }
 
 impl Deref for Postgres {

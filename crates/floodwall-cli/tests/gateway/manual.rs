@@ -51,8 +51,10 @@ fn the_manuals_full_example_has_every_library_setting() {
 #[test]
 fn the_walkthrough_ends_in_a_protected_endpoint() {
     let (database, redis) = (MariaDb::start(), Redis::start());
-    // The testbed's server has no accounts.
-    database.execute(blocks(WALKTHROUGH, "sql")[0].split("CREATE USER").next().unwrap());
+    let sql = blocks(WALKTHROUGH, "sql")[0].replace("choose-a-password", SECRET);
+    // The testbed's MariaDB has no accounts.
+    let end = sql.find("CREATE USER").filter(|_| !database.is_mysql());
+    database.execute(&sql[..end.unwrap_or(sql.len())]);
     let config = blocks(WALKTHROUGH, "toml")[0]
         .replace(":6379", &format!(":{}", redis.port()))
         .replace(":3306", &format!(":{}", database.port()))

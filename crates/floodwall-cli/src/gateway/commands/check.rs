@@ -49,13 +49,7 @@ impl Check {
         if let Some(database) = &gateway.database {
             let outcome = database.log_in().await;
             has_database = outcome.is_ok();
-            if let Ok(Some(caveat)) = outcome {
-                writeln!(io::stderr(), "warning: {}", config.fault(&["database"], caveat))?;
-            }
-            report(
-                "database",
-                outcome.map(drop).map_err(|error| config.fault(&["database", "url"], error)),
-            )?;
+            report("database", outcome.map_err(|error| config.fault(&["database", "url"], error)))?;
         }
         for (name, Endpoint { source, .. }) in &gateway.endpoints {
             if !has_database && matches!(source, Source::Sql(_)) {

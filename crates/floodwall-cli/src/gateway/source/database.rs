@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use futures_util::{future::BoxFuture, stream::BoxStream};
-use sqlx::{Connection, MySql, Postgres, Sqlite};
+use sqlx::{ConnectOptions, Connection, MySql, Postgres, Sqlite};
 use tokio::sync::Semaphore;
 
 use super::{
@@ -29,6 +29,10 @@ pub enum Dialect {
 pub trait Driver: sqlx::Database {
     fn options(url: &str) -> sqlx::Result<Options<Self>>;
 
+    fn connect(options: &Options<Self>) -> BoxFuture<'_, sqlx::Result<Self::Connection>> {
+        Box::pin(options.connect())
+    }
+
     /// Makes a connection read-only, and limits its statements to `timeout`.
     fn restrict(
         connection: &mut Self::Connection,
@@ -38,11 +42,6 @@ pub trait Driver: sqlx::Database {
     /// Changes when the URL comes to mean other data than an open connection reads.
     fn generation(_: &Options<Self>) -> Option<u64> {
         None
-    }
-
-    /// A way in which this server may answer the gateway and its other clients differently.
-    fn caveat(_: &mut Self::Connection) -> BoxFuture<'_, Result<Option<&'static str>>> {
-        Box::pin(async { Ok(None) })
     }
 
     /// Prepares the statement, and refuses columns that have no JSON form.
@@ -63,8 +62,7 @@ pub struct Request<'a> {
 
 /// A pool, with its driver's type erased.
 pub trait Connections: Send + Sync {
-    /// Returns the server's [`Driver::caveat`].
-    fn log_in(&self) -> BoxFuture<'_, Result<Option<&'static str>>>;
+    fn log_in(&self) -> BoxFuture<'_, Result<()>>;
 
     fn describe<'a>(&'a self, statement: &'a Statement) -> BoxFuture<'a, Result<Columns>>;
 
@@ -113,7 +111,7 @@ impl Database {
         Ok(Self { dialect, connections, identity })
     }
 
-    pub async fn log_in(&self) -> Result<Option<&'static str>> {
+    pub async fn log_in(&self) -> Result<()> {
         self.connections.log_in().await
     }
 

@@ -2,9 +2,11 @@
 
 mod database;
 mod mysql;
+mod mysql_twins;
 mod origin;
 mod pool;
 mod postgres;
+mod postgres_defaults;
 mod row;
 mod sql;
 mod sqlite;

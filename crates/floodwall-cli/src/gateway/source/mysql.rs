@@ -2,18 +2,20 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use async_stream::try_stream;
 use futures_util::future::BoxFuture;
 use serde_json::value::RawValue;
 use sqlx::{
     AssertSqlSafe, Column, Decode, Executor, MySql, MySqlConnection, Row, SqlSafeStr,
     Statement as _, Type, TypeInfo,
-    mysql::{MySqlColumn, MySqlConnectOptions, MySqlRow},
+    mysql::{MySqlColumn, MySqlConnectOptions, MySqlRow, MySqlStatement},
 };
+use url::Url;
 
 use super::{
     database::{Driver, Request, Rows},
+    mysql_twins::{twins, with_twins},
     row::{Cell, Columns, unsupported},
     statement::Statement,
 };
@@ -22,8 +24,13 @@ use crate::gateway::key::{KeyType, Part};
 impl Driver for MySql {
     fn options(url: &str) -> sqlx::Result<MySqlConnectOptions> {
         let options: MySqlConnectOptions = url.parse()?;
-        // A query must mean what it means in the user's own client, where `||` is OR.
-        Ok(options.charset("utf8mb4").timezone("+00:00".to_owned()).pipes_as_concat(false))
+        // A query must mean what it means in the user's own client: `||` is OR, and NOW() is in the
+        // server's zone unless the URL names one.
+        let options = options.charset("utf8mb4").pipes_as_concat(false);
+        let names_zone = Url::parse(url).is_ok_and(|url| {
+            url.query_pairs().any(|(name, _)| matches!(&*name, "timezone" | "time-zone"))
+        });
+        Ok(if names_zone { options } else { options.timezone(None) })
     }
 
     fn restrict(
@@ -49,67 +56,71 @@ impl Driver for MySql {
         })
     }
 
-    fn caveat(connection: &mut MySqlConnection) -> BoxFuture<'_, Result<Option<&'static str>>> {
-        let is_utc = "SELECT (CONVERT_TZ('2024-01-01', '+00:00', @@global.time_zone) = '2024-01-01' \
-                      AND CONVERT_TZ('2024-07-01', '+00:00', @@global.time_zone) = '2024-07-01') IS TRUE";
-        let caveat = "the server's time zone is not UTC, and the gateway's sessions are. To compare a \
-                      DATETIME with the time, write CONVERT_TZ(NOW(), '+00:00', @@global.time_zone)";
-        Box::pin(async move {
-            let is_utc: bool = connection.fetch_one(is_utc).await?.try_get(0)?;
-            Ok((!is_utc).then_some(caveat))
-        })
-    }
-
     fn describe<'a>(
         connection: &'a mut MySqlConnection,
         statement: &'a Statement,
     ) -> BoxFuture<'a, Result<Columns>> {
-        let sql = AssertSqlSafe(statement.sql.as_str()).into_sql_str();
-        Box::pin(async move { supported(connection.prepare(sql).await?.columns()) })
+        Box::pin(async move {
+            let own = prepare(connection, &statement.sql).await?;
+            let columns = supported(own.columns())?;
+            let sent = with_twins(&statement.sql, &twins(own.columns()))?;
+            prepare(connection, &sent).await.context(
+                "a query that returns a TIMESTAMP or BIT is sent as a subquery. Leave out options such as SQL_NO_CACHE",
+            )?;
+            Ok(columns)
+        })
     }
 
     fn rows<'a>(connection: &'a mut MySqlConnection, request: Request<'a>) -> Rows<'a> {
-        let mut query = sqlx::query(AssertSqlSafe(request.statement.sql.as_str()));
-        for binding in &request.statement.bindings {
-            query = match (binding.key_type, &request.key.parts()[binding.part]) {
-                (KeyType::Integer, Part::Signed(number)) => query.bind(*number),
-                (KeyType::Integer, Part::Unsigned(number)) => query.bind(*number),
-                _ => query.bind(request.key.part_text(binding.part)),
-            };
-        }
+        let Request { statement, key, .. } = request;
         Box::pin(try_stream! {
+            let own = prepare(connection, &statement.sql).await?;
+            let added = twins(own.columns());
+            let mut query = sqlx::query(AssertSqlSafe(with_twins(&statement.sql, &added)?));
+            for binding in &statement.bindings {
+                query = match (binding.key_type, &key.parts()[binding.part]) {
+                    (KeyType::Integer, Part::Signed(number)) => query.bind(*number),
+                    (KeyType::Integer, Part::Unsigned(number)) => query.bind(*number),
+                    _ => query.bind(key.part_text(binding.part)),
+                };
+            }
             let mut known = None;
             for await row in query.fetch(connection) {
                 let row = row?;
-                let columns = known.map_or_else(|| supported(row.columns()), Ok)?;
-                yield columns.read(|index| cell(&row, index))?;
+                let width = row.len().saturating_sub(added.len());
+                let columns = known.map_or_else(|| supported(&row.columns()[..width]), Ok)?;
+                yield columns.read(|index| {
+                    let twin = added.iter().position(|twin| twin.of == row.column(index).name());
+                    cell(&row, index, twin.map(|twin| width + twin))
+                })?;
                 known = Some(columns);
             }
         })
     }
 }
 
+/// Costs a round trip only the first time on each connection.
+async fn prepare(connection: &mut MySqlConnection, sql: &str) -> Result<MySqlStatement> {
+    Ok(connection.prepare(AssertSqlSafe(sql).into_sql_str()).await?)
+}
+
 fn supported(columns: &[MySqlColumn]) -> Result<Columns> {
     for column in columns {
         let name = column.type_info().name();
         ensure!(!matches!(name, "GEOMETRY" | "VECTOR"), unsupported(column.name(), name));
-        // MariaDB sends such a value as digits. Only a flag tells, and sqlx shows flags nowhere else.
-        let is_computed_bit =
-            name == "BIT" && format!("{:?}", column.type_info()).contains("BINARY");
-        ensure!(
-            !is_computed_bit,
-            "column `{}` is a computed BIT, whose bytes are ambiguous. Add `+ 0` to it",
-            column.name()
-        );
     }
     Columns::new(columns)
 }
 
-fn cell(row: &MySqlRow, index: usize) -> Result<Cell> {
-    // Only a true NULL has no bytes. The driver's `is_null` counts a zero date as well.
-    let Ok(bytes) = <&[u8] as Decode<MySql>>::decode(row.try_get_raw(index)?) else {
-        return Ok(Cell::Null);
-    };
+/// Only a true NULL has no bytes. The driver's `is_null` counts a zero date as well.
+fn bytes_of(row: &MySqlRow, index: usize) -> Option<&[u8]> {
+    <&[u8] as Decode<MySql>>::decode(row.try_get_raw(index).ok()?).ok()
+}
+
+/// `twin` is the index of this column's twin, if it has one.
+fn cell(row: &MySqlRow, index: usize, twin: Option<usize>) -> Result<Cell> {
+    let Some(bytes) = bytes_of(row, index) else { return Ok(Cell::Null) };
+    let twin = || twin.context("its type has changed. Restart the gateway");
     let text = || String::from_utf8(bytes.to_vec());
     let signed = || row.try_get_unchecked::<i64, _>(index).map(i128::from);
     let column_type = row.column(index).type_info();
@@ -121,14 +132,21 @@ fn cell(row: &MySqlRow, index: usize) -> Result<Cell> {
         name if name == "YEAR" || name.ends_with("UNSIGNED") => {
             Cell::Integer(little_endian(bytes).into())
         }
-        "BIT" => Cell::Integer(row.try_get_unchecked::<u64, _>(index)?.into()),
+        "BIT" => Cell::Integer(row.try_get_unchecked::<u64, _>(twin()?)?.into()),
         // Through its shortest digits, so that 0.1 does not widen to 0.10000000149011612.
         "FLOAT" => Cell::Float(row.try_get_unchecked::<f32, _>(index)?.to_string().parse()?),
         "DOUBLE" => Cell::Float(row.try_get_unchecked(index)?),
         "DECIMAL" => Cell::Text(text()?),
         "JSON" => Cell::Json(RawValue::from_string(text()?)?),
         "DATE" => Cell::Text(temporal("DATE", bytes)?),
-        name @ ("DATETIME" | "TIMESTAMP" | "TIME") => Cell::Moment(temporal(name, bytes)?),
+        // The zero date is no instant.
+        "TIMESTAMP" if bytes == [0] => Cell::Moment(temporal("TIMESTAMP", bytes)?),
+        "TIMESTAMP" => {
+            let bytes =
+                bytes_of(row, twin()?).context("it has no time in UTC. Cast it to DATETIME")?;
+            Cell::Moment(temporal("TIMESTAMP", bytes)?)
+        }
+        name @ ("DATETIME" | "TIME") => Cell::Moment(temporal(name, bytes)?),
         // The name says BINARY for text under a `_bin` collation too.
         _ if <str as Type<MySql>>::compatible(column_type) => Cell::Text(text()?),
         _ => Cell::Binary(bytes.to_vec()),

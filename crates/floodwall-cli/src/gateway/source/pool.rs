@@ -132,7 +132,7 @@ impl<D: Driver> Pool<D> {
 
     async fn connect(&self) -> Result<D::Connection, NoConnection> {
         let connect = async {
-            let mut connection = self.options.connect().await?;
+            let mut connection = D::connect(&self.options).await?;
             D::restrict(&mut connection, self.statement_timeout).await?;
             Ok(connection)
         };
@@ -199,11 +199,8 @@ impl<D: Driver> Drop for Loan<'_, D> {
 }
 
 impl<D: Driver> Connections for Pool<D> {
-    fn log_in(&self) -> BoxFuture<'_, Result<Option<&'static str>>> {
-        Box::pin(async move {
-            let mut loan = self.borrow(None).await?;
-            D::caveat(loan.connection()).await.inspect(|_| loan.finish())
-        })
+    fn log_in(&self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move { self.borrow(None).await.map(Loan::finish) })
     }
 
     fn describe<'a>(&'a self, statement: &'a Statement) -> BoxFuture<'a, Result<Columns>> {

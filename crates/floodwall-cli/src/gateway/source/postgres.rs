@@ -8,8 +8,8 @@ use async_stream::try_stream;
 use futures_util::{StreamExt, future::BoxFuture};
 use serde_json::{Value, value::RawValue};
 use sqlx::{
-    AssertSqlSafe, Column, Connection, Either, Encode, Executor, PgConnection, Postgres, Row,
-    SqlSafeStr, Statement as _, Type, TypeInfo,
+    AssertSqlSafe, Column, ConnectOptions, Connection, Either, Encode, Executor, PgConnection,
+    Postgres, Row, SqlSafeStr, Statement as _, Type, TypeInfo,
     encode::IsNull,
     error::BoxDynError,
     postgres::{PgArgumentBuffer, PgConnectOptions, PgTypeInfo, PgTypeKind, types::Oid},
@@ -18,6 +18,7 @@ use uuid::Uuid;
 
 use super::{
     database::{Driver, Request, Rows},
+    postgres_defaults::Defaults,
     row::{Cell, Columns, unsupported},
     statement::Statement,
 };
@@ -26,6 +27,20 @@ use crate::gateway::key::{KeyType, Part};
 impl Driver for Postgres {
     fn options(url: &str) -> sqlx::Result<PgConnectOptions> {
         url.parse()
+    }
+
+    /// A query must mean what it means in the user's own client, so `now()::date` is the same day.
+    fn connect(options: &PgConnectOptions) -> BoxFuture<'_, sqlx::Result<PgConnection>> {
+        Box::pin(async move {
+            let defaults = Defaults::ask(options).await;
+            // If both logins fail, this one's error tells more.
+            let mut connection = options.connect().await?;
+            let Defaults { time_zone, date_order } = defaults?;
+            let set =
+                "SELECT set_config('TimeZone', $1, false), set_config('DateStyle', $2, false)";
+            sqlx::query(set).bind(time_zone).bind(date_order).execute(&mut connection).await?;
+            Ok(connection)
+        })
     }
 
     fn restrict(

@@ -21,7 +21,7 @@ use crate::gateway::{
 };
 
 /// Part of every identity. Raise it when a type's JSON form changes.
-const JSON_FORM: u32 = 1;
+const JSON_FORM: u32 = 2;
 /// How many keys `floodwall check` tries.
 const SAMPLE_KEYS: usize = 100;
 

@@ -11,6 +11,7 @@ const TYPES: &[TypeCase] = &[
     ("bigint", "-9223372036854775808", r#""-9223372036854775808""#),
     ("bigint unsigned", "18446744073709551615", r#""18446744073709551615""#),
     ("year", "2155", "2155"),
+    ("bit(64)", "18446744073709551615", r#""18446744073709551615""#),
     ("bit(10)", "b'1000000001'", "513"),
     (
         "decimal(40,4)",
@@ -29,30 +30,49 @@ const TYPES: &[TypeCase] = &[
     ("set('a','b')", "'b,a'", r#""a,b""#),
     ("blob", "x'00ff'", r#""AP8=""#),
     ("varbinary(5)", "'abc'", r#""YWJj""#),
-    ("uuid", "'67E5504410B1426F9247BB680E5FE0C8'", r#""67e55044-10b1-426f-9247-bb680e5fe0c8""#),
-    ("json", "'[1]'", r#""[1]""#),
     ("date", "'2024-02-29'", r#""2024-02-29""#),
     ("date", "'2024-02-00'", r#""2024-02-00""#),
     ("date", "'0000-00-00'", r#""0000-00-00""#),
     ("datetime", "'0000-00-00'", r#""0000-00-00T00:00:00""#),
     ("datetime(6)", "'2024-02-29 12:30:00.000001'", r#""2024-02-29T12:30:00.000001""#),
     ("timestamp NULL", "'2024-02-29 12:30:00'", r#""2024-02-29T07:00:00+00:00""#),
+    ("timestamp NULL", "0", r#""0000-00-00T00:00:00+00:00""#),
     ("time", "'-838:59:59'", r#""-838:59:59""#),
     ("time(3)", "'12:30:10.5'", r#""12:30:10.5""#),
     ("time", "0", r#""00:00:00""#),
 ];
 
+const MARIADB_TYPES: &[TypeCase] = &[
+    ("uuid", "'67E5504410B1426F9247BB680E5FE0C8'", r#""67e55044-10b1-426f-9247-bb680e5fe0c8""#),
+    ("json", "'[1]'", r#""[1]""#),
+];
+const MYSQL_TYPES: &[TypeCase] = &[("json", "'[1]'", "[1]")];
+
 #[test]
 fn mariadb() {
     let server = MariaDb::start();
-    server.execute("SET GLOBAL time_zone = '+05:30'; CREATE SEQUENCE counter");
+    server.execute("SET GLOBAL time_zone = '+05:30'");
     let db = Db { url: server.url(), execute: &|sql| drop(server.execute(sql)) };
-    db.has_json_forms(TYPES);
+    let (own_types, timeout) = match server.is_mysql() {
+        true => (MYSQL_TYPES, "maximum statement execution time"),
+        false => (MARIADB_TYPES, "max_statement_time"),
+    };
+    db.has_json_forms(&[TYPES, own_types].concat());
     db.rows_answer_only_to_their_own_key("char(8) CHARACTER SET latin1");
     db.rows_answer_only_to_their_own_key("varchar(8) COLLATE utf8mb4_unicode_ci");
     db.keys_stay_text_and_bad_results_fail(&format!("x'{}'", hex::encode(HOSTILE)));
-    db.refuses_to_write("SELECT NEXTVAL(counter) + ? AS n", "READ ONLY");
-    db.stops_a_slow_query("SELECT SLEEP(? * 60) AS n", "max_statement_time");
+    // MySQL has no sequences, and the testbed's MariaDB no stored functions.
+    if server.is_mysql() {
+        server.execute(
+            "CREATE TABLE counter (n int);\nDELIMITER //
+             CREATE FUNCTION bump() RETURNS int BEGIN INSERT INTO counter VALUES (1); RETURN 1; END //",
+        );
+        db.refuses_to_write("SELECT bump() + ? AS n", "READ ONLY");
+    } else {
+        server.execute("CREATE SEQUENCE counter");
+        db.refuses_to_write("SELECT NEXTVAL(counter) + ? AS n", "READ ONLY");
+    }
+    db.stops_a_slow_query("SELECT id FROM person WHERE id < 2 + SLEEP(? * 60)", timeout);
 
     follows_no_server_default(&server, &db);
 
@@ -71,8 +91,9 @@ fn mariadb() {
     assert!(
         db.refusal("text", at_time, "keys_query = 'SELECT time FROM event'").contains("cast it")
     );
-    let bits = "SELECT MAX(flags) AS most FROM event WHERE n = ?";
-    assert!(db.refusal("integer", bits, "").contains("`most` is a computed BIT"));
+    let bits = "SELECT MAX(flags) AS most, COALESCE(flags, flags) AS first FROM event WHERE n = ? GROUP BY flags";
+    let option = "SELECT SQL_CALC_FOUND_ROWS flags FROM event WHERE n = ?";
+    assert!(db.refusal("integer", option, "").contains("is sent as a subquery"));
     let either = "SELECT n FROM login WHERE n = 5 || name = ?";
     assert!(db.refusal("text", either, "").contains("Write OR"));
     let filter = |column| format!("keys_query = 'SELECT {column} FROM thing'\nbloom_filter = true");
@@ -91,10 +112,17 @@ fn mariadb() {
             at_time,
             "keys_query = 'SELECT CAST(time AS CHAR) FROM event'\nbloom_filter = true",
         ),
+        cache(
+            "digits",
+            "integer",
+            "SELECT IFNULL(flags, flags) AS flags FROM event WHERE n = ?",
+            "",
+        ),
         cache("bits", "integer", bits, ""),
         cache("login", "lowercase", "SELECT n FROM login WHERE name = ?", ""),
     ]);
-    fails(&gateway, "bits", "1", "computed BIT");
+    assert_eq!(gateway.get("/bits/1").json(), json!({"most": 7, "first": 7}));
+    assert_eq!(gateway.get("/digits/1").json(), json!({"flags": 7}));
     fails(&gateway, "point", "1", "unsupported type");
     for path in [
         "/code/7",
@@ -123,9 +151,5 @@ fn follows_no_server_default(server: &MariaDb, db: &Db) {
     server.execute("UPDATE stock SET n = 2; COMMIT");
     gateway.admin("DELETE", "/cache/stock/1");
     assert_eq!(gateway.get("/stock/1").json(), json!([{"n": 2}, {"n": 2}]));
-
-    let warns = || gateway.config.run("check", &[]).unwrap().contains("time zone is not UTC");
-    assert!(warns());
-    server.execute("SET GLOBAL autocommit = 1, GLOBAL time_zone = '+00:00'");
-    assert!(!warns());
+    server.execute("SET GLOBAL autocommit = 1, GLOBAL sql_select_limit = DEFAULT");
 }

@@ -7,6 +7,7 @@ mod origin;
 mod postgres;
 mod sqlite;
 mod stampede;
+mod time_zones;
 
 use std::collections::BTreeMap;
 
@@ -58,7 +59,9 @@ impl Db<'_> {
             list(&|_, _| "NULL".into()),
         ));
         let query = "SELECT * FROM every_type WHERE id = $1;";
-        let gateway = self.serve(&[cache("row", "integer", query, "")]);
+        let sorted = cache("sorted", "integer", &query.replace(';', " ORDER BY id"), "");
+        let gateway = self.serve(&[cache("row", "integer", query, ""), sorted]);
+        assert_eq!(gateway.get("/sorted/1").text(), gateway.get("/row/1").text());
         let row: BTreeMap<String, Box<serde_json::value::RawValue>> =
             serde_json::from_slice(&gateway.get("/row/1").body).unwrap();
         let wrong = types.iter().enumerate().filter_map(|(i, case)| {

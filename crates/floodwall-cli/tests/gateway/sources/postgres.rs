@@ -56,7 +56,7 @@ const TYPES: &[TypeCase] = &[
 fn postgres() {
     let server = Postgres::start();
     server.execute(
-        "CREATE EXTENSION citext; CREATE TYPE mood AS ENUM ('calm'); CREATE DOMAIN price numeric;
+        "ALTER ROLE test SET timezone = 'UTC'; CREATE EXTENSION citext; CREATE TYPE mood AS ENUM ('calm'); CREATE DOMAIN price numeric;
          CREATE SEQUENCE counter",
     );
     let db = Db { url: server.url(), execute: &|sql| drop(server.execute(sql)) };

@@ -1,0 +1,133 @@
+//! A query means what it means in the user's own client, and an instant stays one instant.
+
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, PermissionsExt, chown},
+};
+
+use serde_json::{Value, json};
+use testbed::{MariaDb, Postgres, wait_until};
+
+use super::{Db, cache};
+use crate::harness::{ConfigFile, SECRET};
+
+#[test]
+fn mariadb_runs_in_the_servers_zone_and_keeps_the_hour_that_repeats() {
+    let server = MariaDb::start();
+    // The first two are both 01:30 in New York.
+    server.execute(
+        "CREATE TABLE event (id int PRIMARY KEY, shop int, `a``t` timestamp(3) NULL, expires datetime);
+         SET time_zone = '+00:00';
+         INSERT INTO event VALUES (1, 7, '2024-11-03 05:30:00.25', NULL),
+           (2, 7, '2024-11-03 06:30:00.25', NULL), (3, 7, '2024-11-04 03:00:00', NULL);
+         SET time_zone = DEFAULT;
+         UPDATE event SET expires = NOW() + INTERVAL 2 HOUR",
+    );
+    let all = "SELECT id, `a``t` AS at FROM event WHERE shop = $1";
+    let sorted = [
+        format!("{all} ORDER BY id DESC"),
+        format!("{all} ORDER BY -(id) LIMIT 3"),
+        "SELECT id, at FROM (SELECT *, `a``t` AS at, -id AS `rows` FROM event) e
+         WHERE shop = $1 ORDER BY e.rows"
+            .into(),
+        format!("({all} ORDER BY -(id))"),
+        format!("{all} ORDER BY id DESC LOCK IN SHARE MODE"),
+        format!("{all} UNION {all} ORDER BY id DESC"),
+        format!("({all} AND id = 1) UNION ALL ({all} AND id > 1) ORDER BY id DESC"),
+        format!("WITH e AS ({all}) SELECT DISTINCT * FROM e ORDER BY id DESC"),
+        format!("{all} GROUP BY id, `a``t` ORDER BY id DESC"),
+    ];
+    let day = "SELECT *, DATE(`a``t`) AS day FROM event WHERE id = ? AND expires > NOW()";
+    let mut caches = vec![cache("day", "integer", day, "")];
+    let lists = sorted.iter().enumerate();
+    caches
+        .extend(lists.map(|(i, query)| cache(&format!("q{i}"), "integer", query, "rows = 'many'")));
+    let gateway = Db { url: server.url(), execute: &|_| () }.serve(&caches);
+    gateway.config.run("check", &[]).unwrap();
+
+    let row = gateway.get("/day/3").json();
+    assert_eq!([&row["day"], &row["a`t"]], ["2024-11-03", "2024-11-04T03:00:00+00:00"]);
+    let expected = json!([
+        {"id": 3, "at": "2024-11-04T03:00:00+00:00"},
+        {"id": 2, "at": "2024-11-03T06:30:00.25+00:00"},
+        {"id": 1, "at": "2024-11-03T05:30:00.25+00:00"},
+    ]);
+    let found = sorted
+        .iter()
+        .enumerate()
+        .map(|(i, query)| (query, gateway.get(&format!("/q{i}/7")).json()));
+    assert_eq!(found.filter(|(_, rows)| *rows != expected).collect::<Vec<_>>(), []);
+
+    let tokyo = Db { url: server.url() + "?timezone=%2B09:00", execute: &|_| () };
+    assert_eq!(tokyo.serve(&caches[..1]).get("/day/3").problem(), "404 absent");
+}
+
+const LOCAL: &str = "SELECT at, at::date AS day, '01/02/2024'::date AS typed
+    FROM (SELECT timestamptz '2024-02-29 20:00Z' AS at) AS t WHERE $1 > 0";
+
+fn local_row(url: String) -> Value {
+    Db { url, execute: &|_| () }.serve(&[cache("t", "integer", LOCAL, "")]).get("/t/1").json()
+}
+
+#[test]
+fn postgres_runs_in_the_zone_of_the_server_the_database_the_user_or_the_url() {
+    let server = Postgres::start();
+    server.execute(
+        "CREATE ROLE app LOGIN CONNECTION LIMIT 1; ALTER SYSTEM SET timezone = 'Asia/Tokyo';
+         ALTER SYSTEM SET datestyle = 'German, DMY'; SELECT pg_reload_conf()",
+    );
+    wait_until("the zone is in force", || server.execute("SHOW timezone") == "Asia/Tokyo");
+    assert_eq!(
+        local_row(server.url().replace("test@", "app@")),
+        json!({"at": "2024-03-01T05:00:00+09:00", "day": "2024-03-01", "typed": "2024-02-01"})
+    );
+    server.execute("ALTER DATABASE postgres SET timezone = 'America/New_York'");
+    assert_eq!(local_row(server.url())["at"], "2024-02-29T15:00:00-05:00");
+    server.execute("ALTER ROLE test SET timezone = 'Asia/Kolkata'");
+    assert_eq!(local_row(server.url())["at"], "2024-03-01T01:30:00+05:30");
+    let url = server.url() + "?options[timezone]=UTC";
+    assert_eq!(local_row(url)["at"], "2024-02-29T20:00:00+00:00");
+}
+
+#[test]
+fn postgres_tells_its_zone_over_tls_and_under_each_kind_of_password() {
+    let server = Postgres::start();
+    let (data, owner) = (server.dir().join("data"), server.dir().metadata().unwrap().uid());
+    let certified = || rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let ours = certified();
+    let rules = "host all test 127.0.0.1/32 trust\nhostssl all scram 127.0.0.1/32 scram-sha-256
+        hostssl all md5 127.0.0.1/32 md5\nhostssl all plain 127.0.0.1/32 password\n";
+    for (name, text) in [
+        ("server.crt", ours.cert.pem()),
+        ("server.key", ours.signing_key.serialize_pem()),
+        ("other.crt", certified().cert.pem()),
+        ("pg_hba.conf", rules.into()),
+    ] {
+        let path = data.join(name);
+        fs::write(&path, text).unwrap();
+        chown(&path, Some(owner), None).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+    }
+    server.execute(&format!(
+        "CREATE ROLE scram LOGIN PASSWORD '{SECRET}@é'; CREATE ROLE plain LOGIN PASSWORD '{SECRET}@é';
+         SET password_encryption = md5; CREATE ROLE md5 LOGIN PASSWORD '{SECRET}@é';
+         ALTER DATABASE postgres SET timezone = 'Asia/Tokyo';
+         ALTER SYSTEM SET ssl = on; ALTER SYSTEM SET log_connections = on; SELECT pg_reload_conf()"
+    ));
+    wait_until("TLS is on", || server.execute("SHOW ssl") == "on");
+    let url = |user: &str, root: &str| {
+        let url = server.url().replace("test@", &format!("{user}:${{SECRET}}%40%C3%A9@"));
+        format!("{url}?sslmode=verify-full&sslrootcert={}", data.join(root).display())
+    };
+
+    let distrusting = Db { url: url("plain", "other.crt"), execute: &|_| () };
+    let config = ConfigFile::new(distrusting.config(&[cache("t", "integer", LOCAL, "")]));
+    assert!(config.run("check", &[]).unwrap_err().contains("invalid peer certificate"));
+    let saw_password =
+        || fs::read_to_string(server.dir().join("output.log")).unwrap().contains("user=plain");
+    assert!(!saw_password());
+    for user in ["scram", "md5", "plain"] {
+        assert_eq!(local_row(url(user, "server.crt"))["day"], "2024-03-01", "{user}");
+    }
+    assert!(saw_password());
+}
