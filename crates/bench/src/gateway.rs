@@ -3,8 +3,10 @@
 //! Each server has one core, and wrk another. The figure is hits for each second of CPU that the
 //! server's processes used, user and system, so it holds even when wrk cannot keep the server busy.
 
+mod client;
 mod origin;
 mod proxy;
+pub mod wide;
 
 use std::process::Command;
 use std::rc::Rc;

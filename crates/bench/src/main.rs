@@ -64,6 +64,7 @@ fn main() -> Result<()> {
     let scale = if args.quick { Scale::QUICK } else { Scale::FULL };
     if args.wide {
         runtime.block_on(wide::print(scale))?;
+        gateway::wide::print(&runtime, scale)?;
         return memory::print_extremes(scale);
     }
     let bench = Bench::new(runtime, scale, &args.filters);

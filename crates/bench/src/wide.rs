@@ -14,7 +14,7 @@ use crate::subject;
 const VERBS: &str = "cold `get` | local hit | Redis hit | `get_many`, a key | `refresh` | `invalidate` | `invalidate_many`, a key | `warm`, a key | `invalidate_tag` | `clear`";
 
 #[derive(Clone, Copy, PartialEq)]
-enum Twist {
+pub enum Twist {
     None,
     ManyKeys,
     Cluster,
@@ -24,7 +24,7 @@ enum Twist {
     Delay,
 }
 
-const CASES: [(&str, usize, Twist); 9] = [
+pub const CASES: [(&str, usize, Twist); 9] = [
     ("100 B values, 1,000 keys", 100, Twist::None),
     ("10 KB values", 10_000, Twist::None),
     ("1 MB values", 1_000_000, Twist::None),
@@ -45,14 +45,46 @@ pub async fn print(scale: Scale) -> Result<()> {
         let figures = tokio::spawn(measure(scale, size, twist))
             .await?
             .with_context(|| format!("measuring {name}"))?;
-        let cell = |micros: f64| {
-            format!("{micros:.*}", if micros < 1.0 { 2 } else { usize::from(micros < 100.0) })
-        };
-        let cells: Vec<_> =
-            figures.into_iter().map(|micros| micros.map_or("n/a".into(), cell)).collect();
-        println!("| {name} | {} |", cells.join(" | "));
+        print_row(name, figures);
     }
     Ok(())
+}
+
+pub fn print_row(name: &str, figures: [Option<f64>; 10]) {
+    let cell = |micros: f64| {
+        format!("{micros:.*}", if micros < 1.0 { 2 } else { usize::from(micros < 100.0) })
+    };
+    let cells = figures.map(|micros| micros.map_or("n/a".into(), cell));
+    println!("| {name} | {} |", cells.join(" | "));
+}
+
+/// How many keys a case times.
+pub fn calls(scale: Scale, size: usize) -> u64 {
+    (scale.memory_keys / 1000).min(50_000_000 / size as u64)
+}
+
+/// The servers of one case.
+pub struct Stage {
+    pub redis: Redis,
+    pub proxy: Proxy,
+    pub url: String,
+    _cluster: Option<Cluster>,
+}
+
+impl Stage {
+    pub fn start(twist: Twist) -> Self {
+        let (redis, cluster) = (Redis::start(), (twist == Twist::Cluster).then(Cluster::start));
+        let proxy = Proxy::start(redis.port());
+        let url = match twist {
+            Twist::Delay | Twist::Outage => proxy.url(),
+            _ => cluster.as_ref().map_or_else(|| redis.url(), Cluster::url),
+        };
+        Self { redis, proxy, url, _cluster: cluster }
+    }
+
+    pub fn delay(&self) {
+        self.proxy.delay(Duration::from_micros(500));
+    }
 }
 
 fn build(
@@ -85,16 +117,10 @@ macro_rules! timed {
 }
 
 async fn measure(scale: Scale, size: usize, twist: Twist) -> Result<[Option<f64>; 10]> {
-    let (redis, cluster) = (Redis::start(), (twist == Twist::Cluster).then(Cluster::start));
-    let proxy = Proxy::start(redis.port());
-    let url = match twist {
-        Twist::Delay | Twist::Outage => proxy.url(),
-        _ => cluster.as_ref().map_or_else(|| redis.url(), Cluster::url),
-    };
-    let calls = (scale.memory_keys / 1000).min(50_000_000 / size as u64);
+    let (stage, calls) = (Stage::start(twist), calls(scale, size));
     let ids = Vec::from_iter(0..calls);
     let process = async || {
-        let wall = subject::connect(&url, scale.timeouts).await?;
+        let wall = subject::connect(&stage.url, scale.timeouts).await?;
         let cache = build(&wall, size, twist, 2 * calls)?;
         cache.filter_built().await;
         anyhow::Ok((wall, cache))
@@ -105,9 +131,9 @@ async fn measure(scale: Scale, size: usize, twist: Twist) -> Result<[Option<f64>
         Twist::ManyKeys => {
             ensure!(cache.warm(stream::iter(2 * calls..scale.memory_keys)).await.failed == 0)
         }
-        Twist::Delay => proxy.delay(Duration::from_micros(500)),
+        Twist::Delay => stage.delay(),
         Twist::Outage => {
-            proxy.cut();
+            stage.proxy.cut();
             let down = || wall.stats().redis == RedisHealth::Down;
             tokio::task::block_in_place(|| testbed::wait_until("Redis is down", down));
         }

@@ -92,10 +92,10 @@ fn a_trace_is_replayed_with_room_for_a_tenth_of_its_keys() {
 }
 
 #[test]
-fn the_wide_table_has_a_figure_for_every_verb_that_applies() {
+fn the_wide_table_has_a_figure_for_every_verb_and_route_that_applies() {
     let output = bench(&["--wide"]);
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let text = String::from_utf8(output.stdout).unwrap();
     let figures = text.split('|').filter(|cell| cell.trim().parse::<f64>().is_ok()).count();
-    assert_eq!((figures, text.matches("n/a").count()), (86, 4), "{text}");
+    assert_eq!((figures, text.matches("n/a").count()), (86 + 90, 4), "{text}");
 }

@@ -154,7 +154,7 @@ pub fn program(name: &str, debian_package: &str) -> Result<PathBuf> {
 }
 
 /// Builds the command in the benchmark's own profile, so that an old binary is never measured.
-fn build_floodwall() -> Result<PathBuf> {
+pub fn build_floodwall() -> Result<PathBuf> {
     let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
     // `cargo run` sets these, and ring's build script runs again whenever they change.
     let is_of_this_package =
