@@ -1,6 +1,7 @@
 //! Connecting to one server and finding out, by trying, what it can do.
 
 use crate::clock::{Micros, SECOND};
+use futures_util::TryFutureExt;
 use redis::{
     AsyncConnectionConfig, Client, ConnectionInfo, ErrorKind, InfoDict, ProtocolVersion, PushInfo,
     RedisError, Value, aio::MultiplexedConnection,
@@ -136,7 +137,15 @@ pub(super) async fn connect(
     let client = Client::open(
         info.clone().set_redis_settings(info.redis_settings().clone().set_protocol(protocol)),
     )?;
-    within(timeout, pin!(client.get_multiplexed_async_connection_with_config(&config))).await
+    let has_password = info.redis_settings().password().is_some();
+    let connect = client.get_multiplexed_async_connection_with_config(&config).map_err(|error| {
+        // A server that has no `HELLO` may ask for the very password that came with it.
+        match error.code() {
+            Some("NOAUTH") if has_password => (ErrorKind::RESP3NotSupported, "no HELLO").into(),
+            _ => error,
+        }
+    });
+    within(timeout, pin!(connect)).await
 }
 
 pub(super) async fn probe(
