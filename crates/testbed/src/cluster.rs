@@ -56,13 +56,17 @@ impl Cluster {
         cluster.wait_for_all("the nodes have met", |nodes| {
             nodes.lines().count() == size && !nodes.contains("handshake")
         });
-        for node in &cluster.nodes {
-            let ready = |info: String| {
-                info.contains("cluster_state:ok") && info.contains("cluster_slots_ok:16384")
-            };
+        cluster.wait_until_up();
+        cluster
+    }
+
+    fn wait_until_up(&self) {
+        let ready = |info: String| {
+            info.contains("cluster_state:ok") && info.contains("cluster_slots_ok:16384")
+        };
+        for node in &self.nodes {
             wait_until("the Cluster is up", || ready(node.query(&["CLUSTER", "INFO"])));
         }
-        cluster
     }
 
     fn wait_for_all(&self, what: &str, holds: impl Fn(&str) -> bool) {
@@ -93,6 +97,7 @@ impl Cluster {
             nodes.matches("master").count() == SHARDS && !nodes.contains("fail")
         });
         self.nodes.iter().filter(|node| !node.is_primary()).for_each(Redis::wait_for_sync);
+        self.wait_until_up();
     }
 
     /// The last node's, which is a replica if there are any.

@@ -153,7 +153,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         self.ensure_open()?;
         let (counters, local_key) = (&self.cache.counters, address.local_key());
         if self.local.is_on()
-            && let Some(copy) = self.local.get(local_key).map(|lent| lent.to_arc())
+            && let Some(copy) = self.local.get_surely(local_key)
             && let now = self.cache.now()
             && now < copy.basis.until()
             && let standing @ (Standing::Fresh | Standing::Due | Standing::Stale) =

@@ -176,7 +176,7 @@ impl<K, V: 'static> Core<K, V> {
             basis.until() <= sighting.now
                 && (basis.witness.is_none() || basis.witness != sighting.witness())
         };
-        if self.local.get(address.local_key()).is_some_and(|copy| superseded(&copy.basis)) {
+        if self.local.get_surely(address.local_key()).is_some_and(|copy| superseded(&copy.basis)) {
             self.local.remove(address.text());
         }
     }

@@ -47,6 +47,9 @@ impl<V> Queues<V> {
     }
 
     pub fn remember(&mut self, hash: u64) {
+        if self.len > self.ghosts.len() {
+            self.ghosts = vec![0; self.len * 3 / 2];
+        }
         let (ghost, fingerprint) = self.ghost(hash);
         *ghost = fingerprint;
     }
@@ -54,9 +57,6 @@ impl<V> Queues<V> {
     pub fn add(&mut self, copy: &Arc<LocalCopy<V>>, hash: u64) {
         self.len += 1;
         self.bytes += copy.weight();
-        if self.len > self.ghosts.len() {
-            self.ghosts = vec![0; self.len * 3 / 2];
-        }
         let (ghost, fingerprint) = self.ghost(hash);
         if *ghost == fingerprint {
             *ghost = 0;

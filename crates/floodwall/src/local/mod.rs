@@ -96,8 +96,12 @@ impl<V> LocalTier<V> {
 
     /// Never misses a copy that is there.
     pub fn get_surely(&self, key: LocalKey) -> Option<Arc<LocalCopy<V>>> {
-        let _writer = self.writer.lock();
-        self.get(key).map(|lent| lent.to_arc())
+        let (table, hash) = self.place(key);
+        let found = table.get_unless_growing(hash, key).unwrap_or_else(|| {
+            let _writer = self.writer.lock();
+            table.get(hash, key)
+        });
+        found.map(|lent| lent.to_arc())
     }
 
     /// Stores the copy if `still_valid`, which is asked under the lock that removals take.
@@ -206,6 +210,18 @@ mod tests {
         assert_eq!(tier.usage().0, model.len());
         tier.clear();
         assert_eq!(tier.usage(), (0, 0));
+    }
+
+    #[test]
+    fn a_copy_is_found_while_its_table_grows() {
+        let tier = LocalTier::new(usize::MAX / 2);
+        (0..64).for_each(|key| put(&tier, key, 0));
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| (64..50_000).for_each(|key| put(&tier, key, 0)));
+            while !writer.is_finished() {
+                assert!((0..64).all(|key| tier.get_surely(LocalKey::Integer(key)).is_some()));
+            }
+        });
     }
 
     #[test]

@@ -218,6 +218,8 @@ pub(super) struct Retired<T> {
 
 impl<T: Send + Sync + 'static> Default for Retired<T> {
     fn default() -> Self {
+        // Registering takes milliseconds, which no hit should wait for.
+        LazyLock::force(&ONE_SIDED);
         Self { values: Vec::new(), as_orphan: |value| value }
     }
 }

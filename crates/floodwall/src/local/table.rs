@@ -9,7 +9,7 @@ use super::{
 };
 use std::sync::{
     Arc, OnceLock,
-    atomic::{AtomicU64, AtomicUsize, Ordering},
+    atomic::{AtomicU64, AtomicUsize, Ordering, fence},
 };
 
 const SLOTS: usize = 7;
@@ -45,32 +45,43 @@ fn slots_marked(marks: u64, mark: u64) -> impl Iterator<Item = usize> {
 }
 
 pub(super) struct Table<V> {
-    /// Size `n` has `2^n` buckets. Outgrown sizes stay, emptied, because a reader may be in them.
-    sizes: [OnceLock<Box<[Bucket<V>]>>; 28],
-    current: AtomicUsize,
+    /// Each is as long as all before it together. Growing adds one, so no memory that a reader may be
+    /// in is ever freed or left idle.
+    segments: [OnceLock<Box<[Bucket<V>]>>; 32],
+    /// One less than the number of buckets.
+    mask: AtomicUsize,
+    /// Odd while copies are being moved.
+    growths: AtomicUsize,
     len: AtomicUsize,
 }
 
+const FIRST_SEGMENT: usize = 2;
+
 impl<V> Default for Table<V> {
     fn default() -> Self {
-        Self { sizes: Default::default(), current: 0.into(), len: 0.into() }
+        Self { segments: Default::default(), mask: 0.into(), growths: 0.into(), len: 0.into() }
     }
 }
 
 impl<V> Table<V> {
-    #[inline]
-    fn buckets(&self) -> &[Bucket<V>] {
-        self.sizes
-            .get(self.current.load(Ordering::Acquire))
-            .and_then(OnceLock::get)
-            .map_or(&[], |buckets| buckets)
+    /// `None` only in a table that has never had a copy.
+    #[inline(always)]
+    fn bucket(&self, index: usize) -> Option<&Bucket<V>> {
+        let segment = self.segments[(index as u32 | 1).ilog2() as usize].get()?;
+        segment.get(index & segment.len().wrapping_sub(1))
+    }
+
+    /// Triangular steps visit every bucket once, and keep full buckets from forming runs.
+    fn probe(&self, hash: u64) -> impl Iterator<Item = &Bucket<V>> {
+        let mask = self.mask.load(Ordering::Acquire);
+        let position = move |distance| (hash as usize).wrapping_add(distance * (distance + 1) / 2);
+        (0..=mask).map_while(move |distance| self.bucket(position(distance) & mask))
     }
 
     /// The copy, how many buckets come before its own, and its slot.
     #[inline(never)]
     fn find(&self, hash: u64, key: LocalKey) -> Option<(Lent<V>, usize, usize)> {
-        let buckets = self.buckets();
-        for (distance, bucket) in probe(buckets, hash).enumerate() {
+        for (distance, bucket) in self.probe(hash).enumerate() {
             let marks = bucket.marks.load(Ordering::Acquire);
             for slot in slots_marked(marks, mark_of(hash)) {
                 if let Some(lent) = bucket.slots.get(slot)?.lend()
@@ -90,7 +101,7 @@ impl<V> Table<V> {
     #[inline(always)]
     pub fn get(&self, hash: u64, key: LocalKey) -> Option<Lent<V>> {
         // Nearly always, the first slot with its mark in its own bucket.
-        let home = probe(self.buckets(), hash).next()?;
+        let home = self.bucket(hash as usize & self.mask.load(Ordering::Acquire))?;
         let marks = home.marks.load(Ordering::Acquire);
         match slots_marked(marks, mark_of(hash)).next() {
             Some(slot) => {
@@ -105,6 +116,15 @@ impl<V> Table<V> {
         }
         self.find(hash, key).map(|(lent, ..)| lent)
     }
+
+    /// As [`get`](Self::get), but `None` where that could have missed a copy.
+    pub fn get_unless_growing(&self, hash: u64, key: LocalKey) -> Option<Option<Lent<V>>> {
+        let before = self.growths.load(Ordering::Acquire);
+        let found = self.get(hash, key);
+        fence(Ordering::Acquire);
+        let sure = before.is_multiple_of(2) && before == self.growths.load(Ordering::Acquire);
+        (found.is_some() || sure).then_some(found)
+    }
 }
 
 /// The writer's side. Only one thread at a time can have the tier's `Retired` list.
@@ -118,13 +138,13 @@ impl<V> Table<V> {
     ) -> Option<Arc<LocalCopy<V>>> {
         let hash = hash_of(copy.key());
         if let Some((_, distance, slot)) = self.find(hash, copy.key()) {
-            return probe(self.buckets(), hash).nth(distance)?.slots[slot]
-                .replace(Some(copy), retired);
+            return self.probe(hash).nth(distance)?.slots[slot].replace(Some(copy), retired);
         }
-        if self.len.fetch_add(1, Ordering::Relaxed) >= self.buckets().len() * FILL {
-            self.grow(hash_of, retired);
+        let buckets = (self.mask.load(Ordering::Relaxed) + 1) & !1;
+        if self.len.fetch_add(1, Ordering::Relaxed) >= buckets * FILL {
+            self.grow(buckets, hash_of, retired);
         }
-        free_slot(self.buckets(), hash).replace(Some(copy), retired)
+        self.free_slot(hash).replace(Some(copy), retired)
     }
 
     pub fn remove(
@@ -134,7 +154,7 @@ impl<V> Table<V> {
         retired: &mut Retired<LocalCopy<V>>,
     ) -> Option<Arc<LocalCopy<V>>> {
         let (_, distance, slot) = self.find(hash, key)?;
-        let mut path = probe(self.buckets(), hash);
+        let mut path = self.probe(hash);
         for passed in path.by_ref().take(distance) {
             count_spill(&passed.marks, SPILL.wrapping_neg());
         }
@@ -144,43 +164,39 @@ impl<V> Table<V> {
         bucket.slots[slot].replace(None, retired)
     }
 
-    fn grow(&self, hash_of: impl Fn(LocalKey) -> u64, retired: &mut Retired<LocalCopy<V>>) {
-        let old = self.buckets();
-        let size = if old.is_empty() { 0 } else { self.current.load(Ordering::Relaxed) + 1 };
-        let new = self.sizes[size].get_or_init(|| {
-            (0..1 << size).map(|_| Bucket { marks: 0.into(), slots: Default::default() }).collect()
+    fn grow(
+        &self,
+        buckets: usize,
+        hash_of: impl Fn(LocalKey) -> u64,
+        retired: &mut Retired<LocalCopy<V>>,
+    ) {
+        let added = buckets.max(FIRST_SEGMENT);
+        self.segments[(buckets | 1).ilog2() as usize].get_or_init(|| {
+            (0..added).map(|_| Bucket { marks: 0.into(), slots: Default::default() }).collect()
         });
-        let old_slots = || old.iter().flat_map(|bucket| &bucket.slots);
-        for copy in old_slots().filter_map(Slot::lend) {
-            free_slot(new, hash_of(copy.key())).replace(Some(copy.to_arc()), retired);
+        self.growths.fetch_add(1, Ordering::AcqRel);
+        let mut copies = Vec::with_capacity(buckets * FILL);
+        for bucket in (0..buckets).filter_map(|index| self.bucket(index)) {
+            bucket.marks.store(0, Ordering::Release);
+            copies.extend(bucket.slots.iter().filter_map(|slot| slot.replace(None, retired)));
         }
-        self.current.store(size, Ordering::Release);
-        old_slots().for_each(|slot| _ = slot.replace(None, retired));
+        self.mask.store(buckets + added - 1, Ordering::Release);
+        for copy in copies {
+            self.free_slot(hash_of(copy.key())).replace(Some(copy), retired);
+        }
+        self.growths.fetch_add(1, Ordering::AcqRel);
     }
-}
 
-#[inline]
-fn probe<V>(buckets: &[Bucket<V>], hash: u64) -> impl Iterator<Item = &Bucket<V>> {
-    (0..buckets.len()).map(move |distance| &buckets[position(buckets.len(), hash, distance)])
-}
-
-/// Triangular steps visit every bucket once, and keep full buckets from forming runs.
-#[inline]
-fn position(buckets: usize, hash: u64, distance: usize) -> usize {
-    (hash as usize).wrapping_add(distance * (distance + 1) / 2) & (buckets - 1)
-}
-
-/// Marks the first free slot on the hash's path. The table is never full.
-fn free_slot<V>(buckets: &[Bucket<V>], hash: u64) -> &Slot<LocalCopy<V>> {
-    let mut distance = 0;
-    loop {
-        let Bucket { marks, slots } = &buckets[position(buckets.len(), hash, distance)];
-        if let Some(slot) = slots_marked(marks.load(Ordering::Relaxed), 0).next() {
-            marks.fetch_or(mark_of(hash) << (8 * slot), Ordering::Release);
-            return &slots[slot];
+    /// Marks the first free slot on the hash's path.
+    fn free_slot(&self, hash: u64) -> &Slot<LocalCopy<V>> {
+        for Bucket { marks, slots } in self.probe(hash) {
+            if let Some(slot) = slots_marked(marks.load(Ordering::Relaxed), 0).next() {
+                marks.fetch_or(mark_of(hash) << (8 * slot), Ordering::Release);
+                return &slots[slot];
+            }
+            count_spill(marks, SPILL);
         }
-        count_spill(marks, SPILL);
-        distance += 1;
+        unreachable!("the table grows before it is full")
     }
 }
 

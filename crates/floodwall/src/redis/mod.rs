@@ -36,7 +36,13 @@ use node::Node;
 use parking_lot::Mutex;
 use redis::{ServerError, Value};
 use std::{
-    sync::{Arc, Weak, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, Weak,
+        atomic::{
+            AtomicBool,
+            Ordering::{Relaxed, SeqCst},
+        },
+    },
     time::Duration,
 };
 use tokio::sync::{Notify, SetOnce};
@@ -82,6 +88,8 @@ pub(crate) struct Redis {
     detours: Option<replica::Detours>,
     restarted_nodes: Mutex<HashMap<String, Restarts>>,
     restarts: ArcSwap<Restarts>,
+    /// Spares nearly every read a look at `restarts`.
+    any_restart: AtomicBool,
     /// The first attempt to learn the topology is over.
     discovered: SetOnce<Result<(), Failure>>,
     topology_doubt: Notify,
@@ -112,6 +120,7 @@ impl Redis {
             batch_limit: Arc::default(),
             restarted_nodes: Mutex::default(),
             restarts: ArcSwap::default(),
+            any_restart: false.into(),
             discovered: SetOnce::new(),
             topology_doubt: Notify::new(),
             redirected_to: Mutex::default(),
@@ -189,8 +198,9 @@ impl Redis {
         self.log.stands(clearance)
     }
 
+    #[inline]
     pub fn restarts(&self) -> Restarts {
-        **self.restarts.load()
+        if self.any_restart.load(SeqCst) { **self.restarts.load() } else { Restarts::default() }
     }
 
     fn note_restart(&self, address: &str, run_id: &str, after_start: Micros) {
@@ -204,6 +214,7 @@ impl Redis {
             digest: all.digest ^ one.digest,
         };
         self.restarts.store(Arc::new(nodes.values().fold(Restarts::default(), merge)));
+        self.any_restart.store(true, SeqCst);
     }
 
     /// Queues a read from the key's primary.
