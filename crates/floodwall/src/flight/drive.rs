@@ -222,10 +222,9 @@ async fn look<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static>(
 pub(super) async fn each<F: Future>(
     mut steps: impl ExactSizeIterator<Item = F>,
 ) -> SmallVec<[F::Output; 1]> {
-    if steps.len() == 1
-        && let Some(only) = steps.next()
-    {
-        return [only.await].into();
+    if steps.len() == 1 {
+        // Binding the step to a name would make this future hold it twice.
+        return [steps.next().expect("there is one").await].into();
     }
     join_all(steps).await.into()
 }

@@ -94,6 +94,19 @@ fn barrier_on_every_thread(_register: bool) -> bool {
     false
 }
 
+pub(super) const CAN_PREFETCH: bool = cfg!(target_arch = "x86_64");
+
+/// Starts bringing the first 256 bytes of a `T` into the processor's cache.
+#[inline(always)]
+pub(super) fn prefetch<T>(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..size_of::<T>().min(256)).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 has it, and it neither reads nor faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(_address.wrapping_add(offset).cast()) }
+    }
+}
+
 pub(super) struct Slot<T>(AtomicPtr<T>, PhantomData<Arc<T>>);
 
 impl<T> Default for Slot<T> {

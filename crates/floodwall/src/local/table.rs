@@ -5,11 +5,11 @@
 
 use super::{
     Lent, LocalCopy, LocalKey,
-    slot::{Retired, Slot},
+    slot::{CAN_PREFETCH, Retired, Slot, prefetch},
 };
 use std::sync::{
     Arc, OnceLock,
-    atomic::{AtomicU64, AtomicUsize, Ordering, fence},
+    atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering, fence},
 };
 
 const SLOTS: usize = 7;
@@ -44,10 +44,52 @@ fn slots_marked(marks: u64, mark: u64) -> impl Iterator<Item = usize> {
     })
 }
 
+/// Where the values of a bucket's copies are, so that a value can be fetched into the processor's
+/// cache at the same time as its copy. Never dereferenced.
+#[derive(Default)]
+#[repr(align(64))]
+struct Hints([AtomicPtr<u8>; SLOTS]);
+
+struct Segment<V> {
+    buckets: Box<[Bucket<V>]>,
+    /// Empty for values so small that hints would add much to their memory.
+    hints: Box<[Hints]>,
+}
+
+impl<V> Segment<V> {
+    const HINTED: bool = CAN_PREFETCH && size_of::<V>() >= 32;
+
+    fn new(len: usize) -> Self {
+        Self {
+            buckets: (0..len)
+                .map(|_| Bucket { marks: 0.into(), slots: Default::default() })
+                .collect(),
+            hints: (0..if Self::HINTED { len } else { 0 }).map(|_| Hints::default()).collect(),
+        }
+    }
+}
+
+/// A bucket, with its hints.
+struct Place<'a, V>(&'a Bucket<V>, Option<&'a Hints>);
+
+impl<V> Place<'_, V> {
+    fn put(
+        &self,
+        slot: usize,
+        copy: Arc<LocalCopy<V>>,
+        retired: &mut Retired<LocalCopy<V>>,
+    ) -> Option<Arc<LocalCopy<V>>> {
+        if let (Some(Hints(hints)), Some(value)) = (self.1, &copy.value) {
+            hints[slot].store(Arc::as_ptr(value).cast_mut().cast(), Ordering::Relaxed);
+        }
+        self.0.slots[slot].replace(Some(copy), retired)
+    }
+}
+
 pub(super) struct Table<V> {
     /// Each is as long as all before it together. Growing adds one, so no memory that a reader may be
     /// in is ever freed or left idle.
-    segments: [OnceLock<Box<[Bucket<V>]>>; 32],
+    segments: [OnceLock<Segment<V>>; 32],
     /// One less than the number of buckets.
     mask: AtomicUsize,
     /// Odd while copies are being moved.
@@ -66,22 +108,24 @@ impl<V> Default for Table<V> {
 impl<V> Table<V> {
     /// `None` only in a table that has never had a copy.
     #[inline(always)]
-    fn bucket(&self, index: usize) -> Option<&Bucket<V>> {
-        let segment = self.segments[(index as u32 | 1).ilog2() as usize].get()?;
-        segment.get(index & segment.len().wrapping_sub(1))
+    fn place(&self, index: usize) -> Option<Place<'_, V>> {
+        let Segment { buckets, hints } =
+            self.segments[(index as u32 | 1).ilog2() as usize].get()?;
+        let at = index & buckets.len().wrapping_sub(1);
+        Some(Place(buckets.get(at)?, hints.get(at).filter(|_| Segment::<V>::HINTED)))
     }
 
     /// Triangular steps visit every bucket once, and keep full buckets from forming runs.
-    fn probe(&self, hash: u64) -> impl Iterator<Item = &Bucket<V>> {
+    fn probe(&self, hash: u64) -> impl Iterator<Item = Place<'_, V>> {
         let mask = self.mask.load(Ordering::Acquire);
         let position = move |distance| (hash as usize).wrapping_add(distance * (distance + 1) / 2);
-        (0..=mask).map_while(move |distance| self.bucket(position(distance) & mask))
+        (0..=mask).map_while(move |distance| self.place(position(distance) & mask))
     }
 
     /// The copy, how many buckets come before its own, and its slot.
     #[inline(never)]
     fn find(&self, hash: u64, key: LocalKey) -> Option<(Lent<V>, usize, usize)> {
-        for (distance, bucket) in self.probe(hash).enumerate() {
+        for (distance, Place(bucket, _)) in self.probe(hash).enumerate() {
             let marks = bucket.marks.load(Ordering::Acquire);
             for slot in slots_marked(marks, mark_of(hash)) {
                 if let Some(lent) = bucket.slots.get(slot)?.lend()
@@ -101,10 +145,14 @@ impl<V> Table<V> {
     #[inline(always)]
     pub fn get(&self, hash: u64, key: LocalKey) -> Option<Lent<V>> {
         // Nearly always, the first slot with its mark in its own bucket.
-        let home = self.bucket(hash as usize & self.mask.load(Ordering::Acquire))?;
+        let Place(home, hints) = self.place(hash as usize & self.mask.load(Ordering::Acquire))?;
+        hints.inspect(|&hints| prefetch::<Hints>(std::ptr::from_ref(hints).cast()));
         let marks = home.marks.load(Ordering::Acquire);
         match slots_marked(marks, mark_of(hash)).next() {
             Some(slot) => {
+                if let Some(hint) = hints.and_then(|Hints(hints)| hints.get(slot)) {
+                    prefetch::<V>(hint.load(Ordering::Relaxed));
+                }
                 if let Some(lent) = home.slots.get(slot)?.lend()
                     && lent.key() == key
                 {
@@ -138,13 +186,14 @@ impl<V> Table<V> {
     ) -> Option<Arc<LocalCopy<V>>> {
         let hash = hash_of(copy.key());
         if let Some((_, distance, slot)) = self.find(hash, copy.key()) {
-            return self.probe(hash).nth(distance)?.slots[slot].replace(Some(copy), retired);
+            return self.probe(hash).nth(distance)?.put(slot, copy, retired);
         }
         let buckets = (self.mask.load(Ordering::Relaxed) + 1) & !1;
         if self.len.fetch_add(1, Ordering::Relaxed) >= buckets * FILL {
             self.grow(buckets, hash_of, retired);
         }
-        self.free_slot(hash).replace(Some(copy), retired)
+        self.add(hash, copy, retired);
+        None
     }
 
     pub fn remove(
@@ -155,10 +204,10 @@ impl<V> Table<V> {
     ) -> Option<Arc<LocalCopy<V>>> {
         let (_, distance, slot) = self.find(hash, key)?;
         let mut path = self.probe(hash);
-        for passed in path.by_ref().take(distance) {
+        for Place(passed, _) in path.by_ref().take(distance) {
             count_spill(&passed.marks, SPILL.wrapping_neg());
         }
-        let bucket = path.next()?;
+        let Place(bucket, _) = path.next()?;
         bucket.marks.fetch_and(!(0xff << (8 * slot)), Ordering::Release);
         self.len.fetch_sub(1, Ordering::Relaxed);
         bucket.slots[slot].replace(None, retired)
@@ -171,32 +220,30 @@ impl<V> Table<V> {
         retired: &mut Retired<LocalCopy<V>>,
     ) {
         let added = buckets.max(FIRST_SEGMENT);
-        self.segments[(buckets | 1).ilog2() as usize].get_or_init(|| {
-            (0..added).map(|_| Bucket { marks: 0.into(), slots: Default::default() }).collect()
-        });
+        self.segments[(buckets | 1).ilog2() as usize].get_or_init(|| Segment::new(added));
         self.growths.fetch_add(1, Ordering::AcqRel);
         let mut copies = Vec::with_capacity(buckets * FILL);
-        for bucket in (0..buckets).filter_map(|index| self.bucket(index)) {
+        for Place(bucket, _) in (0..buckets).filter_map(|index| self.place(index)) {
             bucket.marks.store(0, Ordering::Release);
             copies.extend(bucket.slots.iter().filter_map(|slot| slot.replace(None, retired)));
         }
         self.mask.store(buckets + added - 1, Ordering::Release);
         for copy in copies {
-            self.free_slot(hash_of(copy.key())).replace(Some(copy), retired);
+            self.add(hash_of(copy.key()), copy, retired);
         }
         self.growths.fetch_add(1, Ordering::AcqRel);
     }
 
-    /// Marks the first free slot on the hash's path.
-    fn free_slot(&self, hash: u64) -> &Slot<LocalCopy<V>> {
-        for Bucket { marks, slots } in self.probe(hash) {
+    /// Takes the first free slot on the hash's path. The table grows before it is full.
+    fn add(&self, hash: u64, copy: Arc<LocalCopy<V>>, retired: &mut Retired<LocalCopy<V>>) {
+        for place in self.probe(hash) {
+            let marks = &place.0.marks;
             if let Some(slot) = slots_marked(marks.load(Ordering::Relaxed), 0).next() {
                 marks.fetch_or(mark_of(hash) << (8 * slot), Ordering::Release);
-                return &slots[slot];
+                return drop(place.put(slot, copy, retired));
             }
             count_spill(marks, SPILL);
         }
-        unreachable!("the table grows before it is full")
     }
 }
 
