@@ -5,7 +5,7 @@ use std::{
     net::{self, Ipv4Addr},
     sync::Mutex,
     thread::{self, JoinHandle},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::{
@@ -15,7 +15,6 @@ use tokio::{
         tcp::{ReadHalf, WriteHalf},
     },
     sync::{mpsc, oneshot, watch},
-    time::Instant,
 };
 
 use crate::port;
@@ -174,9 +173,10 @@ async fn forward(
     };
     let write = async {
         while let Some((due, bytes)) = queued.recv().await {
-            // Even a timer that is already due can cost a millisecond.
+            // Tokio's timer would add a millisecond or more.
             if due > Instant::now() {
-                tokio::time::sleep_until(due).await;
+                let sleep = move || thread::sleep(due.saturating_duration_since(Instant::now()));
+                tokio::task::spawn_blocking(sleep).await?;
             }
             until_open(lane).await;
             to.write_all(&bytes).await?;

@@ -56,7 +56,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
             return None;
         }
         copy.touch();
-        self.cache.counters.read(Count::LocalHit, key);
+        self.cache.counters.hit(&copy);
         Some(Cached::lent(copy, now))
     }
 

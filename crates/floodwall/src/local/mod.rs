@@ -6,6 +6,7 @@ mod slot;
 mod table;
 
 pub(crate) use copy::{LocalCopy, LocalKey};
+pub(crate) use slot::thread_number;
 
 use eviction::Queues;
 use foldhash::fast::RandomState;

@@ -52,6 +52,14 @@ thread_local! {
     static CLAIM: Claim = Claim::new();
     /// Into the claimed record. It has no destructor, so reading it needs no check.
     static FIRST_NOTE: Cell<Option<&'static Note>> = const { Cell::new(None) };
+    static NUMBER: Cell<usize> = const { Cell::new(usize::MAX) };
+}
+
+/// A small number that no other live thread has: the place of this thread's record. It is
+/// `usize::MAX` until the thread's first loan, and while it exits.
+#[inline(always)]
+pub(crate) fn thread_number() -> usize {
+    NUMBER.get()
 }
 
 impl Claim {
@@ -64,6 +72,7 @@ impl Claim {
         let (notes, claimed) = &mut all[free];
         *claimed = true;
         FIRST_NOTE.set(Some(&notes.lasting[0]));
+        NUMBER.set(free);
         Self(notes)
     }
 }
@@ -71,6 +80,7 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         FIRST_NOTE.set(None);
+        NUMBER.set(usize::MAX);
         NOTES
             .lock()
             .iter_mut()

@@ -3,15 +3,14 @@
 use super::{CacheStats, Latency, hottest::Hottest};
 use crate::{
     clock::{Micros, duration},
-    local::LocalKey,
+    local::{LocalCopy, LocalKey, thread_number},
 };
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
-use thread_local::ThreadLocal;
 
 /// One read in this many, on average, is sampled for the hottest keys.
-const SAMPLE_EVERY: u64 = 256;
+const SAMPLE_EVERY: u32 = 256;
 
 macro_rules! counts {
     ($($variant:ident $field:ident,)*) => {
@@ -43,25 +42,45 @@ counts! {
 
 const COUNTS: usize = METRICS.len();
 
-/// Written by one thread only, so counting needs no atomic addition and shares no cache line.
 #[derive(Default)]
 #[repr(align(128))]
-struct Tally {
-    reads_until_sample: AtomicU64,
-    counts: [AtomicU64; COUNTS],
+struct Tally([AtomicU64; COUNTS]);
+
+/// A thread counts in a tally of its own, which needs no atomic addition and shares no cache line.
+struct Tallies {
+    own: [Tally; 256],
+    /// For threads that have no number, or a higher one.
+    shared: Tally,
 }
 
-impl Tally {
-    #[inline]
-    fn add(&self, count: Count) {
-        let count = &self.counts[count as usize];
-        count.store(count.load(Relaxed) + 1, Relaxed);
+impl Default for Tallies {
+    fn default() -> Self {
+        Self { own: std::array::from_fn(|_| Tally::default()), shared: Tally::default() }
+    }
+}
+
+impl Tallies {
+    /// Returns the tally's new count.
+    #[inline(always)]
+    fn add(&self, count: Count) -> u64 {
+        let Some(Tally(own)) = self.own.get(thread_number()) else {
+            std::hint::cold_path();
+            return self.shared.0[count as usize].fetch_add(1, Relaxed) + 1;
+        };
+        let total = own[count as usize].load(Relaxed) + 1;
+        own[count as usize].store(total, Relaxed);
+        total
+    }
+
+    fn totals(&self) -> [u64; COUNTS] {
+        let all = || self.own.iter().chain([&self.shared]);
+        std::array::from_fn(|count| all().map(|tally| tally.0[count].load(Relaxed)).sum())
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    tallies: ThreadLocal<Tally>,
+    tallies: Box<Tallies>,
     hottest: Mutex<Hottest>,
     load_times: Mutex<Option<Histogram<u64>>>,
     usual_load_time: AtomicI64,
@@ -70,24 +89,33 @@ pub(crate) struct Counters {
 
 impl Counters {
     pub fn add(&self, count: Count) {
-        self.tallies.get_or_default().add(count);
+        self.tallies.add(count);
     }
 
     /// Counts a read by how it was served.
-    #[inline(always)]
     pub fn read(&self, count: Count, key: LocalKey) {
-        let tally = self.tallies.get_or_default();
-        tally.add(count);
-        match tally.reads_until_sample.load(Relaxed).checked_sub(1) {
-            Some(left) => tally.reads_until_sample.store(left, Relaxed),
-            None => self.sample(tally, key),
+        if self.is_sampled(count) {
+            self.sample(key);
         }
     }
 
+    /// The same for a local hit, which then need not keep its key at hand.
+    #[inline(always)]
+    pub fn hit<V>(&self, copy: &LocalCopy<V>) {
+        if self.is_sampled(Count::LocalHit) {
+            std::hint::cold_path();
+            self.sample(copy.key());
+        }
+    }
+
+    #[inline(always)]
+    fn is_sampled(&self, count: Count) -> bool {
+        // Steps of the golden ratio. A fixed stride would keep meeting the same key of a pattern.
+        (self.tallies.add(count) as u32).wrapping_mul(0x9e37_79b9) < u32::MAX / SAMPLE_EVERY
+    }
+
     #[cold]
-    fn sample(&self, tally: &Tally, key: LocalKey) {
-        // A fixed stride would keep meeting the same key of a repeating pattern.
-        tally.reads_until_sample.store(fastrand::u64(..2 * SAMPLE_EVERY), Relaxed);
+    fn sample(&self, key: LocalKey) {
         if let Some(mut hottest) = self.hottest.try_lock() {
             hottest.sample(key);
         }
@@ -113,12 +141,6 @@ impl Counters {
         self.usual_load_time.load(Relaxed)
     }
 
-    fn totals(&self) -> [u64; COUNTS] {
-        std::array::from_fn(|count| {
-            self.tallies.iter().map(|tally| tally.counts[count].load(Relaxed)).sum()
-        })
-    }
-
     pub fn snapshot(&self) -> CacheStats {
         let load_time =
             self.load_times.lock().as_ref().map_or_else(Latency::default, |histogram| {
@@ -126,7 +148,11 @@ impl Counters {
                     .map(|quantile| duration(histogram.value_at_quantile(quantile) as Micros));
                 Latency { p50, p99, max }
             });
-        CacheStats { load_time, hottest: self.hottest.lock().report(), ..named(self.totals()) }
+        CacheStats {
+            load_time,
+            hottest: self.hottest.lock().report(),
+            ..named(self.tallies.totals())
+        }
     }
 
     /// The cache's name is the only label. No key ever reaches a metric.
@@ -134,7 +160,7 @@ impl Counters {
         let labels = [("cache", cache.to_owned())];
         let mut published = self.published.lock();
         for ((metric, total), published) in
-            METRICS.iter().zip(self.totals()).zip(published.iter_mut())
+            METRICS.iter().zip(self.tallies.totals()).zip(published.iter_mut())
         {
             metrics::counter!(*metric, &labels)
                 .increment(total - std::mem::replace(published, total));
