@@ -9,6 +9,7 @@ mod inspect;
 mod read;
 mod rewarm;
 mod schedule;
+mod settle;
 mod sighting;
 mod warm;
 

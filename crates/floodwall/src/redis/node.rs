@@ -111,7 +111,7 @@ impl Node {
             identity.clone_from(&facts.identity);
         }
         if let Some((run_id, after_start)) = facts.restarted.as_ref().filter(|_| !facts.replica) {
-            redis.note_restart(&self.address, run_id, *after_start);
+            redis.restarts.note(&self.address, run_id, *after_start);
         }
         link.pulse.trust().extend(redis.clock.now() + redis.settings.outage_ttl);
         self.link.swap(Some(link.clone())).inspect(|old| old.pulse.fail("it was replaced"));

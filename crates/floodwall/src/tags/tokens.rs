@@ -46,7 +46,7 @@ impl Record {
     /// A snapshot can bring back entries that were invalidated after it was taken. Distrusting
     /// every older token clears them, once for the whole fleet.
     fn is_current(&self, redis: &Redis) -> bool {
-        let restarts = redis.restarts();
+        let restarts = redis.restarts.known();
         self.created_at >= restarts.latest || self.restarts == restarts.digest
     }
 }
@@ -200,7 +200,7 @@ async fn ensure_one(
             reuse = Reuse::Recheck;
             continue;
         };
-        let restarts = redis.restarts().digest;
+        let restarts = redis.restarts.known().digest;
         let new =
             Record { token: new_token(), created_at: now + reply.offset, restarts, expires_at: 0 };
         // Twice what is needed, because each prolongation costs every holder a re-read.

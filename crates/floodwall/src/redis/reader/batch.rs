@@ -1,0 +1,139 @@
+//! The keys of one round trip, and the commands that fetch them.
+
+use crate::{
+    redis::{Answer, Unavailable, link::Link},
+    trust::{LAPSED, Voucher},
+};
+use foldhash::fast::RandomState;
+use hashbrown::{HashTable, hash_table::Entry};
+use redis::Value;
+use std::{
+    hash::BuildHasher,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    thread::ThreadId,
+};
+use tokio::sync::SetOnce;
+
+const WORTH_OPTING_OUT: usize = 8;
+
+pub(super) type Outcome = Arc<SetOnce<Result<Answer, Unavailable>>>;
+
+#[derive(Default)]
+pub(super) struct Batch {
+    names: Vec<u8>,
+    pub ends: Vec<usize>,
+    /// Callers of one key share its place.
+    places: HashTable<u32>,
+    pub outcome: Outcome,
+    /// The thread that queued every key so far, if one did.
+    pub only_thread: Option<ThreadId>,
+    /// Whether anyone wants a push when one of these keys changes.
+    pub tracked: bool,
+    /// The place of the last key that was queued beside another.
+    companion: u32,
+}
+
+fn this_thread() -> ThreadId {
+    thread_local!(static ID: ThreadId = std::thread::current().id());
+    ID.with(|id| *id)
+}
+
+fn name_at<'a>(names: &'a [u8], ends: &[usize], place: u32) -> &'a [u8] {
+    let place = place as usize;
+    &names[place.checked_sub(1).map_or(0, |before| ends[before])..ends[place]]
+}
+
+impl Batch {
+    pub fn with_room_for(keys: usize) -> Self {
+        Self {
+            names: Vec::with_capacity(32 * keys),
+            ends: Vec::with_capacity(keys),
+            places: HashTable::with_capacity(keys),
+            outcome: Outcome::default(),
+            only_thread: Some(this_thread()),
+            ..Self::default()
+        }
+    }
+
+    pub fn add(&mut self, name: &[u8], hasher: &RandomState) -> usize {
+        self.only_thread.take_if(|thread| *thread != this_thread());
+        let Self { names, ends, places, .. } = self;
+        let rehash = |&place: &u32| hasher.hash_one(name_at(names, ends, place));
+        match places.entry(
+            hasher.hash_one(name),
+            |&place| name_at(names, ends, place) == name,
+            rehash,
+        ) {
+            Entry::Occupied(place) => *place.get() as usize,
+            Entry::Vacant(place) => {
+                place.insert(ends.len() as u32);
+                names.extend_from_slice(name);
+                ends.push(names.len());
+                ends.len() - 1
+            }
+        }
+    }
+
+    /// Every entry of a cache has the same companion, so it is seldom hashed.
+    pub fn add_companion(&mut self, name: &[u8], hasher: &RandomState) -> usize {
+        if name_at(&self.names, &self.ends, self.companion) != name {
+            self.companion = self.add(name, hasher) as u32;
+        }
+        self.companion as usize
+    }
+
+    pub async fn send(self, link: &Link) {
+        struct InFlight<'a>(&'a AtomicUsize, usize);
+        impl Drop for InFlight<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(self.1, Relaxed);
+            }
+        }
+        link.reader.in_flight.fetch_add(self.ends.len(), Relaxed);
+        let in_flight = InFlight(&link.reader.in_flight, self.ends.len());
+        let was_alive = link.pulse.is_alive();
+        let outcome = self.fetch(link).await;
+        if was_alive {
+            link.batch_limit.learn(self.ends.len(), &outcome);
+        }
+        drop(in_flight);
+        let _ = self.outcome.set(outcome);
+    }
+
+    async fn fetch(&self, link: &Link) -> Result<Answer, Unavailable> {
+        let names =
+            (0..self.ends.len() as u32).map(|place| name_at(&self.names, &self.ends, place));
+        let mut commands = redis::pipe();
+        // Even one Cluster node refuses an `MGET` across slots.
+        if link.facts.cluster || self.ends.len() == 1 {
+            names.for_each(|name| _ = commands.cmd("GET").arg(name));
+            return link.send(&commands).await;
+        }
+        let mut mget = redis::Cmd::with_capacity(self.ends.len() + 1, self.names.len() + 4);
+        mget.arg("MGET");
+        names.for_each(|name| _ = mget.arg(name));
+        // Tracking a key costs Redis more than reading it.
+        let untracked = !self.tracked && link.facts.tracking && self.ends.len() >= WORTH_OPTING_OUT;
+        if untracked {
+            commands.cmd("CLIENT").arg("CACHING").arg("NO");
+        }
+        let mut answer = link.send(commands.add_command(mget)).await?;
+        if untracked {
+            answer.voucher = Voucher::Until(LAPSED);
+        }
+        match answer.values.pop() {
+            Some(Value::Array(values)) => Ok(Answer { values, ..answer }),
+            _ => Err(Unavailable),
+        }
+    }
+}
+
+pub(super) fn bytes_of(value: &Value) -> Option<&[u8]> {
+    match value {
+        Value::BulkString(bytes) => Some(bytes),
+        _ => None,
+    }
+}

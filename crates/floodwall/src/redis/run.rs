@@ -1,0 +1,91 @@
+//! Running commands on a key, wherever it has moved and whatever its server refuses.
+
+use super::{Answer, Redis, Unavailable, commands::Calls, endpoint, link::Link, node::Node};
+use redis::{ServerError, Value};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+impl Redis {
+    /// Sends commands on one key to its primary, following redirects. Only the first command's
+    /// errors count, and it is repeated only if the server says that it did not run, or has lost
+    /// the key to another. Each write checks a token, so even then it takes effect once.
+    pub(super) async fn run(
+        &self,
+        key: &[u8],
+        build: impl Fn(&mut Calls),
+    ) -> Result<Answer, Unavailable> {
+        const ATTEMPTS: usize = 10;
+        let route = || self.routes.load().node(key).cloned().ok_or(Unavailable);
+        let (mut node, mut asking, mut by_source) = (route()?, false, false);
+        for _ in 0..ATTEMPTS {
+            let mut calls =
+                Calls { key, pipeline: redis::Pipeline::with_capacity(2), asking, by_source };
+            build(&mut calls);
+            let link = node.linked().await;
+            let answer = match &link {
+                Some(link) => link.send(&calls.pipeline).await.ok(),
+                None => None,
+            };
+            let (Some(link), Some(mut answer)) = (link, answer) else {
+                if node.retired.is_cancelled() && !self.stop.is_cancelled() {
+                    (node, asking) = (route()?, false);
+                    continue;
+                }
+                break;
+            };
+            if asking {
+                answer.values = answer.values.into_iter().skip(1).step_by(2).collect();
+            }
+            let Some(Value::ServerError(error)) = answer.values.first() else { return Ok(answer) };
+            match error.code() {
+                // Another program's hash or list under our name is a miss, as it is in an `MGET`.
+                "WRONGTYPE" => return Ok(answer),
+                "NOSCRIPT" => by_source = true,
+                "TRYAGAIN" => tokio::time::sleep(Duration::from_millis(5)).await,
+                code @ ("MOVED" | "ASK") => {
+                    node = self.redirect_target(&node, error).ok_or(Unavailable)?;
+                    asking = code == "ASK";
+                    if !asking {
+                        *self.redirected_to.lock() = Some(node.clone());
+                        self.topology_doubt.notify_one();
+                    }
+                }
+                _ => {
+                    self.note_refusal(&node, &link, error);
+                    break;
+                }
+            }
+        }
+        Err(Unavailable)
+    }
+
+    fn redirect_target(&self, from: &Node, redirect: &ServerError) -> Option<Arc<Node>> {
+        let (host, port) = redirect.details()?.split_once(' ')?.1.rsplit_once(':')?;
+        self.node_at(endpoint::relocate(&from.info, host, port.parse().ok()?))
+    }
+
+    fn note_refusal(&self, node: &Node, link: &Link, error: &ServerError) {
+        if !link.refusing.swap(true, Relaxed) {
+            tracing::warn!(address = node.address, reason = %error, "Redis refuses commands");
+        }
+        if error.code() == "READONLY" {
+            link.demoted.notify_one();
+        }
+    }
+
+    /// Tries a write that changes nothing: the key is never there.
+    pub(super) async fn accepts_writes(&self, node: &Node, link: &Link) -> bool {
+        let routes = self.routes.load_full();
+        let mut names = (0..1000).map(|attempt| self.coherence.namespace.probe(attempt));
+        let Some(name) =
+            names.find(|name| routes.node(name).is_some_and(|owner| owner.address == node.address))
+        else {
+            return false;
+        };
+        let answer =
+            link.send_timed(redis::pipe().cmd("SET").arg(&name[..]).arg("").arg("XX")).await;
+        answer.is_ok_and(|answer| answer.values == [Value::Nil])
+    }
+}
