@@ -76,11 +76,13 @@ impl SentinelGroup {
     /// Promotes the replica while the old primary lives, and returns when that is announced.
     pub fn fail_over(&self) {
         let (leader, old) = (&self.sentinels[2], self.ports[self.named_by(&self.sentinels[2])]);
-        wait_until("a failover starts", || {
-            leader.try_query::<()>(&["SENTINEL", "FAILOVER", GROUP]).is_ok()
-        });
         wait_until("the switch is announced", || {
-            !leader.info("sentinel").contains(&format!(":{old},"))
+            let announced = !leader.info("sentinel").contains(&format!(":{old},"));
+            if !announced {
+                // Refused while one is under way, and one can be abandoned.
+                let _ = leader.try_query::<()>(&["SENTINEL", "FAILOVER", GROUP]);
+            }
+            announced
         });
     }
 }

@@ -65,7 +65,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
             let spawn = |task: BoxFuture<'static, ()>| {
                 tokio::spawn(self.stop.token().clone().run_until_cancelled_owned(task))
             };
-            self.cache.wall.start_publishing();
+            self.cache.wall.start_upkeep();
             self.filter.clone().map(|filter| spawn(filter.keep_built(self.cache.clone()).boxed()));
             self.cache.policy.refresh_every.map(|interval| {
                 spawn(Self::keep_refreshing(Arc::downgrade(self), interval).boxed())

@@ -14,7 +14,7 @@ use crate::{
     local::LocalCopy,
     policy::{Standing, Verdict},
     redis::Takeover,
-    stats::Count,
+    stats::{Count, RedisHealth},
     trust::{Voucher, Witness},
 };
 use std::sync::{Arc, atomic::Ordering::SeqCst};
@@ -115,6 +115,12 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
 
     /// With no Redis to ask, it is enough that no invalidation is known.
     fn unconfirmed_copy(&self) -> Option<(Arc<LocalCopy<V>>, Source)> {
+        // Redis is only waiting for a replay, and with no local tier it must have the last word.
+        let redis = self.core.cache.wall.redis.as_deref();
+        if !self.core.local.is_on() && redis.is_some_and(|redis| redis.health() == RedisHealth::Up)
+        {
+            return None;
+        }
         let held = self
             .held
             .as_ref()

@@ -6,6 +6,7 @@
 use super::{
     Answer, Redis, Unavailable,
     handshake::{self, Dialect, Facts, Failure, OnPush},
+    log::Log,
     reader::{BatchLimit, Reader},
 };
 use crate::{
@@ -25,7 +26,10 @@ use std::{
     },
     time::Duration,
 };
-use tokio::sync::{Notify, SetOnce};
+use tokio::{
+    runtime,
+    sync::{Notify, SetOnce},
+};
 
 /// The part of a link that its push callback shares.
 pub(super) struct Pulse {
@@ -53,14 +57,14 @@ impl Pulse {
 
     /// Ends the trust in everything read so far.
     pub fn start_over(&self) {
-        self.trust.swap(Trust::new(self.trust.load().until())).end();
+        self.trust.swap(Trust::new(self.trust.load().until().max(0))).end();
         if !self.is_alive() {
             self.trust.load().end();
         }
     }
 
     /// Runs on the connection's task, before any later reply is delivered.
-    fn on_push(&self, coherence: &Coherence, push: PushInfo) {
+    fn on_push(&self, coherence: &Coherence, log: &Log, push: PushInfo) {
         match (push.kind, push.data.first()) {
             (PushKind::Invalidate, Some(Value::Array(names))) => {
                 for name in names {
@@ -70,6 +74,8 @@ impl Pulse {
                 }
             }
             (PushKind::Invalidate, _) => {
+                // It may be a demoted primary that takes its successor's data.
+                log.replay_recent(|_| true, || ());
                 self.start_over();
                 coherence.flushed();
             }
@@ -94,6 +100,7 @@ pub(super) struct Link {
     clock: Clock,
     timeout: Duration,
     outage_ttl: Micros,
+    runtime: runtime::Id,
 }
 
 impl Link {
@@ -121,8 +128,9 @@ impl Link {
     ) -> Result<Arc<Self>, Failure> {
         let pulse = Arc::new(Pulse { trust: ArcSwap::new(Trust::new(0)), failure: SetOnce::new() });
         let on_push = (dialect == Dialect::Resp3).then(|| -> OnPush {
-            let (pulse, coherence) = (pulse.clone(), redis.coherence.clone());
-            Arc::new(move |push| pulse.on_push(&coherence, push))
+            let (pulse, coherence, log) =
+                (pulse.clone(), redis.coherence.clone(), redis.log.clone());
+            Arc::new(move |push| pulse.on_push(&coherence, &log, push))
         });
         let timeout = redis.settings.timeout;
         let mut connection = handshake::connect(info, on_push, timeout).await?;
@@ -138,14 +146,22 @@ impl Link {
             clock: redis.clock,
             timeout,
             outage_ttl: redis.settings.outage_ttl,
+            runtime: redis.runtime.id(),
         };
         link.read_clock(redis).await?;
         Ok(Arc::new(link))
     }
 
-    /// For callers' commands. They need no timer of their own: the heartbeat queues behind them, and
-    /// ends the link if it is late.
+    /// Whether the caller's commands need no timer. The heartbeat queues behind them and ends the
+    /// link if it is late, but that only helps callers who cannot run while its runtime is stuck.
+    pub fn is_watched(&self) -> bool {
+        runtime::Handle::try_current().is_ok_and(|current| current.id() == self.runtime)
+    }
+
     pub async fn send(&self, commands: &Pipeline) -> Result<Answer, Unavailable> {
+        if !self.is_watched() {
+            return crate::boxed(|| self.send_timed(commands)).await;
+        }
         if !self.pulse.is_alive() {
             return Err(Unavailable);
         }
@@ -156,7 +172,7 @@ impl Link {
         }
     }
 
-    /// For the heartbeat's own task, which cannot watch itself.
+    /// The heartbeat's own task must use this, since it cannot watch itself.
     pub async fn send_timed(&self, commands: &Pipeline) -> Result<Answer, Unavailable> {
         if !self.pulse.is_alive() {
             return Err(Unavailable);
@@ -172,12 +188,15 @@ impl Link {
         Unavailable
     }
 
+    /// For a reply whose change may bring no push. To be taken before its command is sent.
+    pub fn untracked_voucher(&self) -> Voucher {
+        Voucher::Until(self.pulse.trust.load().until().min(self.clock.now() + self.outage_ttl))
+    }
+
     async fn exchange(&self, commands: &Pipeline) -> Result<Answer, RedisError> {
         let voucher = match self.facts.tracking {
             true => Voucher::Tracked(self.pulse.trust()),
-            false => Voucher::Until(
-                self.pulse.trust.load().until().min(self.clock.now() + self.outage_ttl),
-            ),
+            false => self.untracked_voucher(),
         };
         let values =
             self.connection.clone().send_packed_commands(commands, 0, commands.len()).await?;

@@ -41,6 +41,8 @@ struct State {
     recent: VecDeque<(Micros, Name)>,
     /// Stand-ins for what overflowed `recent`.
     recent_wide: HashMap<Name, Micros>,
+    /// From when until when this process has watched Redis without a gap.
+    watched: (Micros, Micros),
 }
 
 impl Log {
@@ -116,8 +118,8 @@ impl Log {
         self.wake();
     }
 
-    /// Queues what the old primary may have taken with it, in one step with the `switch` to the new.
-    pub fn replay_recent(&self, switch: impl FnOnce()) {
+    /// Queues the names that have a new primary, in one step with the `switch` to it.
+    pub fn replay_recent(&self, moved: impl Fn(&Name) -> bool, switch: impl FnOnce()) {
         self.change(|state| {
             // In this order, a reader either has a void clearance or waits for the lock.
             self.backlog.fetch_add(1, SeqCst);
@@ -125,16 +127,26 @@ impl Log {
             switch();
             // What is queued already gets a new serial: its replay may be with the old primary.
             let mut names: Vec<_> = state.undelivered.keys().cloned().collect();
-            names.extend(state.recent.drain(..).map(|(_, name)| name));
-            names.extend(state.recent_wide.drain().map(|(name, _)| name));
+            state.recent.retain(|(_, name)| {
+                let stays = !moved(name);
+                names.extend((!stays).then(|| name.clone()));
+                stays
+            });
+            names.extend(state.recent_wide.extract_if(|name, _| moved(name)).map(|(name, _)| name));
             names.iter().for_each(|name| self.queue(state, name));
         });
         self.wake();
     }
 
-    /// Only called while every primary is up: an outage can end in a failover however long it lasts.
+    /// Only called while every primary is up. An outage, or a pause of this process, can hide a
+    /// failover however long it lasts, so nothing ages until it is well past.
     pub fn forget_old(&self, now: Micros) {
         let mut state = self.state.lock();
+        let (since, last) = state.watched;
+        state.watched = (if now - last > RETENTION / 4 { now } else { since }, now);
+        if now - state.watched.0 < RETENTION / 4 {
+            return;
+        }
         let old = state.recent.partition_point(|(sent_at, _)| now - sent_at > RETENTION);
         state.recent.drain(..old);
         state.recent_wide.retain(|_, sent_at| now - *sent_at <= RETENTION);
@@ -159,5 +171,25 @@ impl Log {
 
     pub async fn woken(&self) {
         self.changed.notified().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn replays_after(turns: impl Iterator<Item = Micros>) -> usize {
+        let log = Log::new(Namespace::in_memory());
+        log.sending(&[Name::from_slice(b"shop:7")], 0);
+        turns.for_each(|seconds| log.forget_old(seconds * SECOND));
+        log.replay_recent(|_| true, || ());
+        log.backlog()
+    }
+
+    #[test]
+    fn an_invalidation_is_forgotten_after_a_minute_but_not_right_after_a_pause() {
+        assert_eq!(replays_after((0..=60).step_by(5)), 1);
+        assert_eq!(replays_after((0..=65).step_by(5)), 0);
+        assert_eq!(replays_after([0, 600, 605].into_iter()), 1);
     }
 }

@@ -66,7 +66,7 @@ pub(crate) struct Redis {
     endpoint: Endpoint,
     routes: ArcSwap<routes::Routes>,
     nodes: Mutex<HashMap<String, Arc<Node>>>,
-    log: log::Log,
+    log: Arc<log::Log>,
     batch_limit: Arc<reader::BatchLimit>,
     detours: Option<replica::Detours>,
     pub restarts: restarts::RestartWatch,
@@ -90,7 +90,7 @@ impl Redis {
     ) -> Result<Arc<Self>, Error> {
         let redis = Arc::new_cyclic(|me| Self {
             clock,
-            log: log::Log::new(coherence.namespace.clone()),
+            log: log::Log::new(coherence.namespace.clone()).into(),
             coherence,
             detours: settings.read_from_replicas.then(replica::Detours::new),
             settings,

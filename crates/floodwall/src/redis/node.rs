@@ -106,12 +106,12 @@ impl Node {
     /// Whatever a new primary may have lost is dealt with before the first read from it.
     fn adopt(&self, redis: &Redis, link: &Arc<Link>, identity: &mut Option<String>) {
         let facts = &link.facts;
-        if facts.identity.is_none() || facts.identity != *identity {
-            redis.log.replay_recent(|| ());
-            identity.clone_from(&facts.identity);
-        }
         if let Some((run_id, after_start)) = facts.restarted.as_ref().filter(|_| !facts.replica) {
             redis.restarts.note(&self.address, run_id, *after_start);
+        }
+        if facts.identity.is_none() || facts.identity != *identity {
+            redis.log.replay_recent(|_| true, || ());
+            identity.clone_from(&facts.identity);
         }
         link.pulse.trust().extend(redis.clock.now() + redis.settings.outage_ttl);
         self.link.swap(Some(link.clone())).inspect(|old| old.pulse.fail("it was replaced"));
@@ -133,7 +133,9 @@ impl Node {
         loop {
             sleep(redis.heartbeat_interval()).await;
             let now = redis.clock.now();
-            link.beat(redis, now).await;
+            if !redis.is_deposed(self, link).await {
+                link.beat(redis, now).await;
+            }
             if link.refusing.load(Relaxed) && redis.accepts_writes(self, link).await {
                 link.refusing.store(false, Relaxed);
                 tracing::info!(address = self.address, "Redis accepts commands again");

@@ -49,9 +49,9 @@ async fn primary_state(node: &Node) -> Option<(u64, Vec<ReplicaInfo>)> {
 
 pub(super) async fn keep_linked(redis: &Redis, node: &Node) {
     loop {
-        if let Some(link) = open(redis, node).await {
+        if let Some((link, replica)) = open(redis, node).await {
             node.replica.store(Some(link.clone()));
-            follow(redis, node, &link).await;
+            follow(redis, node, &link, &replica).await;
             link.pulse.fail("it stopped following its primary");
             node.replica.store(None);
         }
@@ -59,14 +59,15 @@ pub(super) async fn keep_linked(redis: &Redis, node: &Node) {
     }
 }
 
-async fn open(redis: &Redis, node: &Node) -> Option<Arc<Link>> {
+async fn open(redis: &Redis, node: &Node) -> Option<(Arc<Link>, ReplicaInfo)> {
     let replica = fastrand::choice(primary_state(node).await?.1)?;
-    Link::open(redis, &relocate(&node.info, &replica.ip, replica.port)).await.ok()
+    let link = Link::open(redis, &relocate(&node.info, &replica.ip, replica.port)).await.ok()?;
+    Some((link, replica))
 }
 
 /// Trust runs from the last moment whose writes the replica is known to have, so one that falls
 /// `outage_ttl` behind is neither read nor believed.
-async fn follow(redis: &Redis, node: &Node, link: &Link) -> Option<()> {
+async fn follow(redis: &Redis, node: &Node, link: &Link, replica: &ReplicaInfo) -> Option<()> {
     if link.facts.cluster {
         link.send_timed(redis::pipe().cmd("READONLY")).await.ok()?;
     }
@@ -74,7 +75,9 @@ async fn follow(redis: &Redis, node: &Node, link: &Link) -> Option<()> {
     // When the trust in the primary ends, as on a slot move, so does this.
     while primary.until() > 0 {
         let as_of = redis.clock.now();
-        let (written, _) = primary_state(node).await?;
+        let (written, replicas) = primary_state(node).await?;
+        // The offsets of a replica that follows another primary mean nothing.
+        replicas.iter().find(|listed| (&listed.ip, listed.port) == (&replica.ip, replica.port))?;
         sleep(redis.heartbeat_interval()).await;
         match role(link).await? {
             Role::Replica { replication_state, data_received, .. }

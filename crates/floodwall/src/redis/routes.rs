@@ -59,10 +59,12 @@ impl Redis {
             |node: &Arc<Node>| new.primaries.iter().any(|primary| Arc::ptr_eq(primary, node));
         let switch = || self.routes.store(new.clone());
         if old.primaries.iter().all(listed) {
-            switch();
+            // A move that a failover interrupted can have left entries behind on its target.
+            let owner = |routes: &Routes, name: &[u8]| routes.node(name).map(Arc::as_ptr);
+            self.log.replay_recent(|name| owner(&old, name) != owner(&new, name), switch);
         } else {
             // An invalidation may have gone to the old primary after its successor was first seen.
-            self.log.replay_recent(switch);
+            self.log.replay_recent(|_| true, switch);
             let primaries: Vec<_> = new.primaries.iter().map(|node| &node.address).collect();
             tracing::info!(?primaries, "Redis's primaries changed");
         }

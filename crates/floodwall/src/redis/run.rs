@@ -1,6 +1,7 @@
 //! Running commands on a key, wherever it has moved and whatever its server refuses.
 
 use super::{Answer, Redis, Unavailable, commands::Calls, endpoint, link::Link, node::Node};
+use crate::key::Name;
 use redis::{ServerError, Value};
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -24,6 +25,8 @@ impl Redis {
                 Calls { key, pipeline: redis::Pipeline::with_capacity(2), asking, by_source };
             build(&mut calls);
             let link = node.linked().await;
+            // If the move is abandoned, the key is written elsewhere and this node pushes nothing.
+            let untracked = link.as_ref().filter(|_| asking).map(|link| link.untracked_voucher());
             let answer = match &link {
                 Some(link) => link.send(&calls.pipeline).await.ok(),
                 None => None,
@@ -35,7 +38,8 @@ impl Redis {
                 }
                 break;
             };
-            if asking {
+            if let Some(voucher) = untracked {
+                answer.voucher = voucher;
                 answer.values = answer.values.into_iter().skip(1).step_by(2).collect();
             }
             let Some(Value::ServerError(error)) = answer.values.first() else { return Ok(answer) };
@@ -75,15 +79,28 @@ impl Redis {
         }
     }
 
-    /// Tries a write that changes nothing: the key is never there.
-    pub(super) async fn accepts_writes(&self, node: &Node, link: &Link) -> bool {
-        let routes = self.routes.load_full();
+    /// A key that is never there, and that belongs to the node.
+    fn probe_for(&self, node: &Node) -> Option<Name> {
+        let routes = self.routes.load();
         let mut names = (0..1000).map(|attempt| self.coherence.namespace.probe(attempt));
-        let Some(name) =
-            names.find(|name| routes.node(name).is_some_and(|owner| owner.address == node.address))
-        else {
+        names.find(|name| routes.node(name).is_some_and(|owner| owner.address == node.address))
+    }
+
+    /// Whether a Cluster node is cut off from the majority or has lost its slots. It would still
+    /// answer the heartbeat.
+    pub(super) async fn is_deposed(&self, node: &Node, link: &Link) -> bool {
+        let Some(name) = link.facts.cluster.then(|| self.probe_for(node)).flatten() else {
             return false;
         };
+        let answer = link.send_timed(redis::pipe().cmd("TOUCH").arg(&name[..])).await;
+        answer.is_ok_and(|answer| {
+            matches!(&answer.values[..], [Value::ServerError(error)] if matches!(error.code(), "CLUSTERDOWN" | "MOVED"))
+        })
+    }
+
+    /// Tries a write that changes nothing.
+    pub(super) async fn accepts_writes(&self, node: &Node, link: &Link) -> bool {
+        let Some(name) = self.probe_for(node) else { return false };
         let answer =
             link.send_timed(redis::pipe().cmd("SET").arg(&name[..]).arg("").arg("XX")).await;
         answer.is_ok_and(|answer| answer.values == [Value::Nil])

@@ -10,7 +10,15 @@ use super::{
 };
 use futures_util::{StreamExt, stream};
 use redis::{ConnectionInfo, RedisError, Value, aio::MultiplexedConnection, from_redis_value};
-use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 use tokio::sync::Notify;
 
 const POLL: Duration = Duration::from_millis(400);
@@ -29,6 +37,8 @@ struct Sentinel<'a> {
     connection: Option<MultiplexedConnection>,
     announced: Arc<Notify>,
     asked: bool,
+    /// How many replicas the group has, by its last answer.
+    replicas: &'a AtomicUsize,
 }
 
 impl Sentinel<'_> {
@@ -68,6 +78,8 @@ impl Sentinel<'_> {
         }
         let (state, primary): (HashMap<String, String>, _) =
             from_redis_value(Value::Array(answers).extract_error()?).map_err(RedisError::from)?;
+        let replicas = state.get("num-slaves").and_then(|count| count.parse().ok());
+        self.replicas.store(replicas.unwrap_or(0), Relaxed);
         Ok(Opinion {
             epoch: state.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0),
             primary,
@@ -88,7 +100,22 @@ fn choose<'a>(
     (agreed || current.is_none_or(|current| newest.epoch > current.epoch)).then_some(newest)
 }
 
+/// Without the Sentinels, this is the only sign that one of the replicas may have been promoted.
+async fn has_lost_a_replica(redis: &Redis, expected: usize) -> bool {
+    let primary = redis.routes.load().primaries.first().and_then(|node| node.live_link());
+    let Some(link) = primary else { return false };
+    let answer = link.send(redis::pipe().cmd("INFO").arg("replication")).await;
+    let info = answer.ok().and_then(|mut answer| from_redis_value(answer.values.pop()?).ok());
+    info.is_some_and(|info: String| {
+        let lags = info
+            .lines()
+            .filter_map(|line| line.rsplit_once(",lag=")?.1.split(',').next()?.parse().ok());
+        lags.filter(|&seconds: &u32| seconds <= 2).count() < expected
+    })
+}
+
 pub(super) async fn watch(redis: &Redis, Sentinels { servers, group }: &Sentinels) {
+    let replicas = &AtomicUsize::new(0);
     let mut reports = stream::select_all(servers.iter().enumerate().map(|(index, info)| {
         let sentinel = Sentinel {
             info,
@@ -97,6 +124,7 @@ pub(super) async fn watch(redis: &Redis, Sentinels { servers, group }: &Sentinel
             connection: None,
             announced: Arc::default(),
             asked: false,
+            replicas,
         };
         stream::unfold(sentinel, move |mut sentinel| async move {
             Some(((index, sentinel.next_opinion().await), sentinel))
@@ -119,6 +147,12 @@ pub(super) async fn watch(redis: &Redis, Sentinels { servers, group }: &Sentinel
             let (host, port) = &chosen.primary;
             redis.set_primaries(vec![(relocate(&redis.endpoint.seed, host, *port), Vec::new())]);
             current = Some(chosen.clone());
+        } else if opinions.is_empty() && has_lost_a_replica(redis, replicas.load(Relaxed)).await {
+            tracing::warn!(
+                "no Sentinel answers and the primary may have been replaced, so it is not used"
+            );
+            redis.set_primaries(Vec::new());
+            current = None;
         }
         let rejection = latest
             .iter()

@@ -182,7 +182,7 @@ impl FloodwallBuilder {
             closing: false.into(),
             abort: CancellationToken::new(),
             stop,
-            publishing: Once::new(),
+            upkeep: Once::new(),
         };
         Floodwall { shared: Arc::new(shared) }
     }

@@ -13,10 +13,11 @@ pub use shutdown::ShutdownReport;
 use crate::{
     CacheBuilder, Error,
     budget::Budget,
-    clock::{Clock, Micros, SECOND},
+    clock::{Clock, ENDLESS, Micros, SECOND},
     coherence::Coherence,
     redis::Redis,
     stats::{RedisHealth, Stats},
+    tags::{Reuse, Tokens},
 };
 use std::{
     fmt,
@@ -49,7 +50,7 @@ pub(crate) struct Shared {
     closing: AtomicBool,
     pub abort: CancellationToken,
     pub stop: DropGuard,
-    publishing: Once,
+    upkeep: Once,
 }
 
 impl Shared {
@@ -58,16 +59,29 @@ impl Shared {
     }
 
     /// Counting stays out of the `metrics` facade until this task, so a hit never pays for it.
-    pub fn start_publishing(self: &Arc<Self>) {
-        self.publishing.call_once(|| {
+    pub fn start_upkeep(self: &Arc<Self>) {
+        self.upkeep.call_once(|| {
             let wall = Arc::downgrade(self);
             tokio::spawn(self.stop.token().clone().run_until_cancelled_owned(async move {
                 loop {
                     tokio::time::sleep(Duration::from_secs(1)).await;
-                    wall.upgrade().inspect(|wall| wall.publish_metrics());
+                    let Some(wall) = wall.upgrade() else { return };
+                    wall.publish_metrics();
+                    wall.renew_clear_tags().await;
                 }
             }));
         });
+    }
+
+    /// A load would replace a token that predates a restart from disk. An idle process must too, or
+    /// a failover could hide the restart from newcomers.
+    async fn renew_clear_tags(&self) {
+        let restarted = |redis: &&Redis| redis.restarts.known().latest > 0;
+        let Some(redis) = self.redis.as_deref().filter(restarted) else { return };
+        for cache in self.coherence.cache_names() {
+            let clear_tag = [self.coherence.namespace.cache(&cache)];
+            let _ = Tokens::ensure(redis, &clear_tag, ENDLESS, Reuse::Copies).await;
+        }
     }
 
     fn publish_metrics(&self) {

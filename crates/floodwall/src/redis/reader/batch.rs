@@ -21,7 +21,6 @@ const WORTH_OPTING_OUT: usize = 8;
 
 pub(super) type Outcome = Arc<SetOnce<Result<Answer, Unavailable>>>;
 
-#[derive(Default)]
 pub(super) struct Batch {
     names: Vec<u8>,
     pub ends: Vec<usize>,
@@ -54,7 +53,8 @@ impl Batch {
             places: HashTable::with_capacity(keys),
             outcome: Outcome::default(),
             only_thread: Some(this_thread()),
-            ..Self::default()
+            tracked: false,
+            companion: 0,
         }
     }
 
@@ -128,6 +128,13 @@ impl Batch {
             Some(Value::Array(values)) => Ok(Answer { values, ..answer }),
             _ => Err(Unavailable),
         }
+    }
+}
+
+/// No caller is left waiting for a batch that was never sent, or never answered.
+impl Drop for Batch {
+    fn drop(&mut self) {
+        let _ = self.outcome.set(Err(Unavailable));
     }
 }
 

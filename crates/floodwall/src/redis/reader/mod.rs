@@ -68,22 +68,31 @@ pub(super) struct Reader {
 impl Reader {
     pub fn start(link: &Arc<Link>) {
         for _ in 0..SENDERS {
-            tokio::spawn(send_batches(link.clone()));
+            tokio::spawn(send_batches(Sender(link.clone())));
         }
     }
 }
 
-async fn send_batches(link: Arc<Link>) {
-    loop {
-        let batch = {
-            let mut unsent = link.reader.unsent.lock();
-            match unsent.take(&link.reader.in_flight) {
-                None if !link.pulse.is_alive() => return unsent.closed = true,
-                batch => batch,
-            }
-        };
+/// Fails the link and its batches when dropped, even if that is because its runtime has ended.
+struct Sender(Arc<Link>);
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        self.0.pulse.fail("its runtime ended");
+        let mut unsent = self.0.reader.unsent.lock();
+        unsent.closed = true;
+        let batches = std::mem::take(&mut unsent.batches);
+        drop(unsent);
+        drop(batches);
+    }
+}
+
+async fn send_batches(sender: Sender) {
+    let link = &sender.0;
+    while link.pulse.is_alive() {
+        let batch = link.reader.unsent.lock().take(&link.reader.in_flight);
         if let Some(batch) = batch {
-            batch.send(&link).await;
+            batch.send(link).await;
             continue;
         }
         tokio::select! {

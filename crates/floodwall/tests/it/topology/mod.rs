@@ -1,6 +1,7 @@
 //! Failovers, resharding and replicas.
 
 mod cluster;
+mod compound;
 mod replicas;
 mod sentinel;
 
@@ -9,9 +10,18 @@ use std::sync::{
     Arc,
     atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
 };
+use testbed::{Redis, wait_until};
 use tokio::task::JoinHandle;
 
 const KEYS: i64 = 30;
+
+/// The replica stays attached for Sentinels to see, but cannot log in again to sync.
+fn stop_replicating(primary: &Redis, replica: &Redis) {
+    primary.query::<()>(&["SET", "last", "write"]);
+    wait_until("all is replicated", || replica.query(&["EXISTS", "last"]));
+    replica.query::<()>(&["CONFIG", "SET", "masteruser", "nobody", "masterauth", "wrong"]);
+    primary.query::<()>(&["CLIENT", "KILL", "TYPE", "replica"]);
+}
 
 /// Two processes that keep reading, while one of them keeps writing rising versions.
 struct Traffic {

@@ -1,4 +1,4 @@
-use super::Traffic;
+use super::{Traffic, stop_replicating};
 use crate::{settings::assert_config_error, support::*};
 use testbed::{Proxy, Redis, SentinelGroup};
 
@@ -40,15 +40,6 @@ async fn a_killed_primary_is_replaced_and_the_cache_stays_warm() {
     assert_eq!(meta(&shops, 1000).await.source, Source::Redis);
 }
 
-/// The replica stays attached for the Sentinels to see, but cannot log in again to sync.
-fn stop_replicating(group: &SentinelGroup) {
-    let [old, new] = &group.servers;
-    old.query::<()>(&["SET", "last", "write"]);
-    testbed::wait_until("all is replicated", || new.query(&["EXISTS", "last"]));
-    new.query::<()>(&["CONFIG", "SET", "masteruser", "nobody", "masterauth", "wrong"]);
-    old.query::<()>(&["CLIENT", "KILL", "TYPE", "replica"]);
-}
-
 /// 1. The old primary takes an invalidation, and its replica does not get it.
 /// 2. A read is sent to the old primary, which does not answer.
 /// 3. The process switches, and the read goes to the new primary ahead of the replay.
@@ -59,7 +50,7 @@ async fn a_read_that_crosses_a_switch_cannot_overtake_the_replay() {
     let wall = connected(patient(&group.url()).redis_timeout(secs(30))).await;
     let shops = db.behind(wall.cache("shop"));
     read(&shops, 7).await;
-    stop_replicating(&group);
+    stop_replicating(&group.servers[0], &group.servers[1]);
     db.set(7, "new");
     shops.invalidate(&7).await.unwrap();
 
@@ -79,7 +70,7 @@ async fn an_invalidation_that_the_replica_never_got_is_replayed() {
     let wall = connected(patient(&group.url())).await;
     let shops = db.behind(wall.cache("shop"));
     read(&shops, 7).await;
-    stop_replicating(&group);
+    stop_replicating(&group.servers[0], &group.servers[1]);
     db.set(7, "new");
     shops.invalidate(&7).await.unwrap();
     assert!(new.query::<bool>(&["EXISTS", "fw:app:shop:7"]));

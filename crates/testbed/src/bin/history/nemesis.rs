@@ -5,7 +5,7 @@ use crate::{
     database::Database,
     event::{Effect, Event, Fault, MILLISECOND, Micros, NEMESIS, Table, What, duration, now},
     fleet::Fleet,
-    settings::{HOT_KEYS, NAMESPACE, WORKERS, tag_of},
+    settings::{HOT_KEYS, NAMESPACE, RECOVERY, WORKERS, tag_of},
     stage::{Servers, Stage},
 };
 use fastrand::Rng;
@@ -71,19 +71,32 @@ impl Nemesis<'_, '_> {
             Servers::Sentinel(_) => [RestoreSnapshot, FailOver],
             Servers::Cluster(_) => [Reshard, FailOver],
         });
+        let mut primaries = self.stage.primaries();
         for fault in deal(deck, self.random.fork(), until) {
+            // A starved server can be failed over unasked.
+            let start = now();
             wait(&mut self.random, 300..1500);
-            let (primaries, start) = (self.stage.primaries(), now());
-            let node = primaries[self.random.usize(..primaries.len())];
-            let mut effect = self.strike(fault, node)?;
-            self.stage.mend();
-            if self.stage.primaries() != primaries {
-                effect = Effect::Failover;
-                sleep(duration(FOLLOWING));
+            if self.failed_over(&mut primaries) {
+                struck(event(start, FailOver, Effect::Failover), self.fleet);
             }
+            let (node, start) = (primaries[self.random.usize(..primaries.len())], now());
+            let effect = self.strike(fault, node)?;
+            let effect = if self.failed_over(&mut primaries) { Effect::Failover } else { effect };
             struck(event(start, fault, effect), self.fleet);
         }
+        // Shows whether everyone recovers.
+        sleep(duration(2 * RECOVERY));
         Ok(())
+    }
+
+    /// Mends the servers first, and waits until any failover has been followed.
+    fn failed_over(&self, primaries: &mut Vec<usize>) -> bool {
+        self.stage.mend();
+        let changed = std::mem::replace(primaries, self.stage.primaries()) != *primaries;
+        if changed {
+            sleep(duration(FOLLOWING));
+        }
+        changed
     }
 
     /// Some end before anyone notices, and some outlast leases and start failovers.

@@ -10,6 +10,8 @@ pub const BUDGET: usize = 4;
 pub const LOAD_TIMEOUT: Micros = 3 * SECOND;
 pub const WAIT_TIMEOUT: Micros = 4 * SECOND;
 pub const OUTAGE_TTL: Micros = SECOND;
+/// From Redis's return until a process is linked and has replayed.
+pub const RECOVERY: Micros = 2 * SECOND;
 pub const PULSE: Micros = 50 * MILLISECOND;
 pub const NAMESPACE: &str = "history";
 

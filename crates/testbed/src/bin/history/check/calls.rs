@@ -1,7 +1,10 @@
 //! Promise 4, every call ends, and promise 5, stale only on request.
 
 use super::{Context, SLACK, Violation};
-use crate::{event::*, settings::WAIT_TIMEOUT};
+use crate::{
+    event::*,
+    settings::{BUDGET, WAIT_TIMEOUT},
+};
 use std::collections::HashMap;
 
 /// How long a key answers with its loader's last error.
@@ -35,9 +38,21 @@ pub fn check(history: &[Event], context: &Context) -> Vec<Violation> {
             }),
             Cause::WaitTimeout => took > WAIT_TIMEOUT - SLACK,
             Cause::Busy => matches!(event.what, What::Read(Read { verb: ReadVerb::TryGet, .. })),
-            Cause::Overloaded => true,
+            Cause::Overloaded => {
+                let running = history.iter().filter(|load| {
+                    matches!(load.what, What::Load { first: true, .. })
+                        && load.process == event.process
+                        && load.start <= event.end
+                        && event.start - SLACK <= load.end
+                });
+                context.cut_off(event.process, event.start, event.end)
+                    || running.take(BUDGET).count() == BUDGET
+            }
             Cause::Redis | Cause::Undelivered => {
-                !is_read && context.cut_off(event.process, event.start, event.end)
+                // A flush or a slot move starts a replay, during which `refresh` is refused.
+                let replaying =
+                    context.fault(Effect::Loss, event.start - SECOND, event.end).is_some();
+                !is_read && (replaying || context.cut_off(event.process, event.start, event.end))
             }
             Cause::Other | Cause::Hung => false,
         };

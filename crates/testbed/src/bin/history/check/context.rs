@@ -52,10 +52,16 @@ impl Context {
         context
     }
 
-    /// The end of the last fault in that time that had at least this effect.
+    /// The ends of the faults in that time that had at least this effect.
+    pub fn faults(&self, least: Effect, from: Micros, to: Micros) -> impl Iterator<Item = Micros> {
+        let overlaps =
+            move |&&(start, end, effect): &&_| effect >= least && start <= to && from <= end;
+        self.faults.iter().filter(overlaps).map(|&(_, end, _)| end)
+    }
+
+    /// The last of those.
     pub fn fault(&self, least: Effect, from: Micros, to: Micros) -> Option<Micros> {
-        let overlaps = |&&(start, end, effect): &&_| effect >= least && start <= to && from <= end;
-        self.faults.iter().filter(overlaps).map(|&(_, end, _)| end).max()
+        self.faults(least, from, to).max()
     }
 
     /// Whether the process may have been without Redis.

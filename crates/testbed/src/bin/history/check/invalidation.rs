@@ -3,12 +3,12 @@
 use super::{Context, SLACK, Violation};
 use crate::{
     event::*,
-    settings::{LOAD_TIMEOUT, OUTAGE_TTL, has_local_tier},
+    settings::{LOAD_TIMEOUT, OUTAGE_TTL, RECOVERY, has_local_tier},
 };
 use std::collections::HashMap;
 
-/// By then a push has arrived, on a link that works.
-const PUSH: Micros = 500 * MILLISECOND;
+/// By then a push has arrived, or the heartbeat has shown that the link is broken.
+const PUSH: Micros = 800 * MILLISECOND;
 /// How far a replica can be behind when its primary is lost.
 const REPLICATION_LAG: Micros = SECOND;
 
@@ -52,7 +52,30 @@ pub fn check(history: &[Event], context: &Context) -> Vec<Violation> {
             Some(Violation::new(promise, rule, [commit.event, *read]))
         })
     };
-    history.iter().filter_map(violation).collect()
+    history.iter().filter_map(violation).chain(never_caught_up(history, context)).collect()
+}
+
+/// Being unlinked or behind excuses a process from much, so it must not last.
+fn never_caught_up(history: &[Event], context: &Context) -> Vec<Violation> {
+    let (mut behind_since, mut violations) = (HashMap::new(), Vec::new());
+    for &pulse in history {
+        let What::Pulse { linked, owing, .. } = pulse.what else { continue };
+        let first = *behind_since.entry(pulse.process).or_insert(pulse);
+        let from = pulse.start - RECOVERY;
+        let caught_up = linked && !owing;
+        let overdue = !caught_up
+            && first.end < from
+            && context.fault(Effect::Outage, from, pulse.end).is_none()
+            && context.stalled(pulse.process, from, pulse.end) == 0;
+        if overdue {
+            let rule = "a process did not reconnect and replay once Redis was back";
+            violations.push(Violation::new(2, rule, [first, pulse]));
+        }
+        if overdue || caught_up {
+            behind_since.remove(&pulse.process);
+        }
+    }
+    violations
 }
 
 /// When the invalidation was surely with the primary that outlasted it.
@@ -89,9 +112,13 @@ fn broken_rule(
     if !has_local_tier(reader) && !context.cut_off(reader, read.start, read.end) {
         return Some("a process with no local tier served an invalidated value");
     }
-    let oldest_unlinked_load = delivered - LOAD_TIMEOUT - OUTAGE_TTL;
-    let from =
-        value.map_or(Micros::MIN, |value| value.load_start - SLACK).max(oldest_unlinked_load);
+    // No push ends a copy that its process loaded while it was cut off.
+    let oldest_own_load = delivered - LOAD_TIMEOUT - OUTAGE_TTL;
+    let from = match value {
+        Some(value) if value.loader != reader => delivered - SLACK,
+        Some(value) => oldest_own_load.max(value.load_start - SLACK),
+        None => oldest_own_load,
+    };
     if !context.cut_off(reader, from, read.end) {
         return (read.start > delivered + PUSH)
             .then_some("an invalidated value was served after its push was due");

@@ -12,7 +12,7 @@ pub fn check(history: &[Event], context: &Context) -> Vec<Violation> {
         history.iter().filter(|event| matches!(event.what, What::Load { .. })).copied().collect();
     loads.sort_by_key(|load| load.start);
     let mut violations = Vec::new();
-    let (mut last_in_process, mut last_in_fleet) = (HashMap::new(), HashMap::new());
+    let (mut last_in_process, mut cold) = (HashMap::new(), HashMap::<_, Vec<Event>>::new());
     let mut running = HashMap::<_, Vec<Event>>::new();
     for load in loads {
         let What::Load { row, first, .. } = load.what else { continue };
@@ -25,15 +25,18 @@ pub fn check(history: &[Event], context: &Context) -> Vec<Violation> {
                 [last, load],
             ));
         }
-        if row.0 == Table::Cold
-            && let Some(last) = last_in_fleet.insert(row, load)
-            && !excused(&last, &load, context)
-        {
-            violations.push(Violation::new(
-                1,
-                "a key was loaded twice for no reason",
-                [last, load],
-            ));
+        if row.0 == Table::Cold {
+            let earlier = cold.entry(row).or_default();
+            if let Some(&last) = earlier.last()
+                && !excused(earlier, &load, context)
+            {
+                violations.push(Violation::new(
+                    1,
+                    "a key was loaded again for no reason",
+                    [last, load],
+                ));
+            }
+            earlier.push(load);
         }
         if first {
             let running = running.entry(load.process).or_default();
@@ -48,10 +51,16 @@ pub fn check(history: &[Event], context: &Context) -> Vec<Violation> {
     violations
 }
 
-/// For a key that is never invalidated and has no time to expire.
-fn excused(last: &Event, load: &Event, context: &Context) -> bool {
-    let from = last.start - SLACK;
-    (matches!(last.what, What::Load { failed: true, .. }) && last.end <= load.start)
-        || context.fault(Effect::Loss, from, load.start).is_some()
-        || context.anyone_cut_off(from, load.start)
+/// For a key that is never invalidated and has no time to expire, each loss allows each process one
+/// more load. Without Redis, nothing is kept for long.
+fn excused(earlier: &[Event], load: &Event, context: &Context) -> bool {
+    let counts = |other: &&Event| {
+        matches!(other.what, What::Load { failed: false, .. }) || load.start < other.end
+    };
+    let Some(last) = earlier.iter().rfind(counts) else { return true };
+    let own = earlier.iter().filter(counts).filter(|other| other.process == load.process).count();
+    let losses_since =
+        |first: &Event| context.faults(Effect::Loss, first.start - SLACK, load.start).count();
+    (losses_since(last) > 0 && losses_since(&earlier[0]) >= own)
+        || context.anyone_cut_off(earlier[0].start - SLACK, load.start)
 }

@@ -56,8 +56,8 @@ fn one_load() {
 #[test]
 fn an_invalidation_sticks() {
     let read = |process, at| old_read(process, at, HOT, 50, false);
-    assert_eq!(broken(&[read(0, 100), read(NO_LOCAL_TIER, 100), read(1, 600)]), NONE);
-    assert_eq!(broken(&[read(0, 101), read(NO_LOCAL_TIER, 101), read(1, 601)]), [2; 3]);
+    assert_eq!(broken(&[read(0, 100), read(NO_LOCAL_TIER, 100), read(1, 900)]), NONE);
+    assert_eq!(broken(&[read(0, 101), read(NO_LOCAL_TIER, 101), read(1, 901)]), [2; 3]);
     assert_eq!(broken(&[old_read(1, 102, HOT, 101, false)]), [2]);
     assert_eq!(broken(&[answer(0, 101, 101, HOT, Ok(Answer::Absent))]), [2]);
     let outage = fault(90, 5000, Effect::Outage);
@@ -96,4 +96,34 @@ fn stale_only_on_request() {
     assert_eq!([read(400, false), read(1900, true)], [NONE; 2]);
     assert_eq!([read(800, false), read(2300, true)], [[5]; 2]);
     assert_eq!(broken(&[old_read(0, 101, HOT, 50, true)]), [5; 2]);
+}
+
+#[test]
+fn a_sender_that_never_replays_is_caught() {
+    let owing = What::Pulse { linked: true, owing: true, calls: 0 };
+    let owes_for = |pulses| {
+        let pulses = (0..pulses).map(|at| event(0, 50 * at, 50 * at + 50, owing));
+        broken(&Vec::from_iter(pulses.chain([fault(0, 5000, Effect::Failover)])))
+    };
+    assert_eq!([owes_for(140), owes_for(150)], [vec![], vec![2]]);
+}
+
+#[test]
+fn a_loss_excuses_one_load_for_each_process_and_no_more() {
+    let herd = (0..100).map(|at| load(1, 10 * at, 10 * at + 5, Row(Table::Cold, 0)));
+    assert_ne!(broken(&Vec::from_iter(herd.chain([fault(0, 1000, Effect::Loss)]))), NONE);
+}
+
+#[test]
+fn an_idle_process_is_not_overloaded() {
+    assert_eq!(broken(&[answer(0, 0, 1, HOT, Err(Cause::Overloaded))]), [4]);
+}
+
+#[test]
+fn a_pause_does_not_excuse_the_push_for_seconds_after_it() {
+    let stall = event(1, 1000, 1300, What::Pulse { linked: true, owing: false, calls: 0 });
+    let write = Write { verb: WriteVerb::Invalidate, row: HOT, version: 2, outcome: Ok(()) };
+    let late = [event(0, 5000, 5001, What::Write(write)), old_read(1, 6200, HOT, 50, false)];
+    assert_eq!(check(&late).len(), 1);
+    assert_eq!(check(&[&late[..], &[stall]].concat()).len(), 1);
 }
