@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs, path::Path, time::Duration};
 
 use anyhow::Result;
-use floodwall::{BoxError, Changes, Floodwall, FloodwallBuilder};
+use floodwall::{Changes, Floodwall, FloodwallBuilder};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
@@ -182,15 +182,9 @@ impl Plan<'_> {
                 tags.iter().map(|tag| tag.fill(|part| key.part_text(part))).collect::<Vec<_>>()
             });
         }
-        match (settings.bloom_filter.0, role) {
-            (Some(filter), Role::Server) => {
-                builder = builder.bloom_filter_with(filter, source.clone(), Source::keys);
-            }
-            (Some(filter), Role::Offline) => {
-                builder = builder
-                    .bloom_filter(filter, futures_util::stream::empty::<Result<_, BoxError>>);
-            }
-            _ => {}
+        if let Some(filter) = settings.bloom_filter.0 {
+            let filter = if role == Role::Server { filter } else { filter.built_elsewhere() };
+            builder = builder.bloom_filter_with(filter, source.clone(), Source::keys);
         }
         let cache = builder
             .loader_with(Loader::new(name, source.clone()), Loader::load)

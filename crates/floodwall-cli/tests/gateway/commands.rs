@@ -46,6 +46,21 @@ fn the_commands_share_the_servers_entries() {
 }
 
 #[test]
+fn inspect_shows_that_the_filter_hides_a_row_until_it_is_invalidated() {
+    let (database, redis) = (Sqlite::create(shops::TABLES), Redis::start());
+    let config = shops::config(&database) + "bloom_filter = true\n" + &shops::redis_config(&redis);
+    let gateway = Gateway::start(&config);
+    let config = &gateway.config;
+    wait_until("the filter is built", || inspect(config, "shop", "777")["state"] == "filtered");
+    database.execute("UPDATE shop SET id = 777 WHERE id = 7");
+    config.run("warm", &["shop", "777"]).unwrap();
+    assert_eq!(inspect(config, "shop", "777")["state"], "filtered");
+    config.run("invalidate", &["shop", "777"]).unwrap();
+    assert_eq!(inspect(config, "shop", "777")["state"], "missing");
+    wait_until("the server finds it", || gateway.get("/shop/777").json()["id"] == 777);
+}
+
+#[test]
 fn a_changed_query_version_or_tag_is_another_schema() {
     let (database, redis) = (Sqlite::create(shops::TABLES), Redis::start());
     let config = shops::redis_config(&redis)

@@ -25,7 +25,8 @@ pub enum EntryState {
     Expired,
     /// "No such row" is remembered.
     Absent,
-    /// There is none, and the Bloom filter shows that there is no such row.
+    /// The Bloom filter says that there is no such row, whatever is stored. Invalidating the key
+    /// adds it.
     Filtered,
     /// One of its tags was invalidated, or its cache cleared.
     Invalidated,
@@ -74,13 +75,13 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
                 None => (EntryState::Missing, None, None),
             }
         };
-        let filtered = state == EntryState::Missing && self.filter_verdict(address).await;
+        let filtered = self.filter_verdict(address).await;
         Ok(Inspection {
             redis_key: String::from_utf8_lossy(&address.name).into_owned(),
             state: if filtered { EntryState::Filtered } else { state },
             age: times.map(|times| duration(now - times.loaded_at)),
             fresh_for: times
-                .filter(|times| now < times.fresh_until)
+                .filter(|times| now < times.fresh_until && state != EntryState::Invalidated)
                 .map(|times| duration(times.fresh_until - now)),
             lease: lease.map(|until| duration(until - now)),
             value: copy.and_then(|copy| copy.value.clone()),

@@ -44,7 +44,7 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for MessagePack {
     }
 }
 
-/// JSON, for entries that people or other programs read.
+/// JSON, for entries that people or other programs read. Cargo feature `json`.
 #[cfg(feature = "json")]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Json;
@@ -66,7 +66,7 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for Json {
 }
 
 /// Postcard: the smallest and fastest. It stores no field names, so raise `schema_version`
-/// whenever the type changes.
+/// whenever the type changes. Cargo feature `postcard`.
 #[cfg(feature = "postcard")]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Postcard;

@@ -35,6 +35,7 @@ pub struct BloomFilter {
     expected_keys: u64,
     false_positive_rate: f64,
     rebuild_every: Micros,
+    builds: bool,
 }
 
 impl BloomFilter {
@@ -44,6 +45,7 @@ impl BloomFilter {
             expected_keys: keys,
             false_positive_rate: 0.01,
             rebuild_every: micros(Duration::from_secs(600)),
+            builds: true,
         }
     }
 
@@ -58,6 +60,13 @@ impl BloomFilter {
     #[must_use]
     pub fn rebuild_every(self, interval: Duration) -> Self {
         Self { rebuild_every: micros(interval), ..self }
+    }
+
+    /// Uses the filter that other processes build, and never scans the keys itself. For tools and
+    /// other short-lived processes.
+    #[must_use]
+    pub fn built_elsewhere(self) -> Self {
+        Self { builds: false, ..self }
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {

@@ -74,6 +74,7 @@ impl Filter {
     async fn maintain(&self, cache: &Context) -> Result<Micros, Setback> {
         let keys = match self.survey(cache).await? {
             Survey::GoodUntil(until) => return Ok(until),
+            Survey::Rebuild { .. } if !self.settings.builds => return Err(Setback::Later),
             Survey::Rebuild { keys } => keys,
         };
         match &cache.wall.redis {

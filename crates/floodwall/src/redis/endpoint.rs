@@ -76,6 +76,11 @@ impl Endpoint {
 }
 
 fn server(url: &str, certificates: &Certificates) -> Result<ConnectionInfo, Error> {
+    if cfg!(not(feature = "tls"))
+        && url.get(..7).is_some_and(|scheme| scheme.eq_ignore_ascii_case("rediss:"))
+    {
+        return Err(Error::config("a rediss:// URL needs Floodwall's cargo feature `tls`"));
+    }
     // After the dash comes a detail that can quote the URL.
     let why =
         |error: redis::RedisError| bad_url(error.to_string().split(" - ").next().unwrap_or(""));

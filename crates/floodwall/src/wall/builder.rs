@@ -60,14 +60,14 @@ impl FloodwallBuilder {
         Self { namespace: Some(namespace.into()), ..self }
     }
 
-    /// Trusts this certificate authority, in PEM, instead of the system's.
+    /// Trusts this certificate authority, in PEM, instead of the system's. Cargo feature `tls`.
     #[cfg(feature = "tls")]
     pub fn tls_ca(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.certificates.ca = Some(pem.into());
         self
     }
 
-    /// Presents this certificate and key, in PEM, to Redis.
+    /// Presents this certificate and key, in PEM, to Redis. Cargo feature `tls`.
     #[cfg(feature = "tls")]
     pub fn tls_client(mut self, certificate: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
         self.certificates.client = Some((certificate.into(), key.into()));

@@ -63,8 +63,11 @@ async fn tls_with_a_private_ca_and_a_client_certificate() {
 #[tokio::test]
 async fn the_documented_acl_is_enough() {
     let manual = include_str!("../../../../docs/redis.md");
-    let rule =
-        manual.split("```").find_map(|block| block.strip_prefix("text\nACL SETUSER")).unwrap();
+    let rule = manual
+        .split("```")
+        .find_map(|block| block.strip_prefix("sh\nredis-cli ACL SETUSER"))
+        .unwrap();
+    let rule = rule.replace(['\\', '\''], "");
     let redis = Redis::start();
     redis.query::<()>(
         &["ACL", "SETUSER"].into_iter().chain(rule.split_whitespace()).collect::<Vec<_>>(),
