@@ -35,9 +35,11 @@ impl Redis {
     }
 
     pub(crate) fn wait_for_sync(&self) {
-        wait_until("the replica is in sync", || {
-            self.info("replication").contains("master_link_status:up")
-        });
+        wait_until("the replica is in sync", || self.is_in_sync());
+    }
+
+    pub(crate) fn is_in_sync(&self) -> bool {
+        self.info("replication").contains("master_link_status:up")
     }
 
     pub fn is_primary(&self) -> bool {

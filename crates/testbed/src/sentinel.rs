@@ -30,6 +30,7 @@ impl SentinelGroup {
 
     fn of(servers: [Redis; 2], ports: [u16; 2]) -> Self {
         make_replica(&servers[1], ports[1], ports[0]);
+        servers[1].wait_for_sync();
         Self { servers, sentinels: [(); 3].map(|()| start_sentinel(ports[0])), ports }
     }
 
@@ -53,15 +54,22 @@ impl SentinelGroup {
     /// Waits out any failover, then makes the other server a replica. The Sentinels would take ten
     /// seconds over that.
     pub fn mend(&self) {
-        let mut primary = 0;
-        wait_until("the Sentinels agree on a live primary", || {
-            primary = self.named_by(&self.sentinels[0]);
-            self.sentinels.iter().all(|sentinel| {
-                let state: HashMap<String, String> = sentinel.query(&["SENTINEL", "MASTER", GROUP]);
-                state["flags"] == "master" && self.named_by(sentinel) == primary
-            })
+        wait_until("the group has a primary and a replica", || {
+            let Some(primary) = self.agreed_primary() else { return false };
+            // An earlier try may have undone a promotion that was just beginning.
+            self.servers[primary].query::<()>(&["REPLICAOF", "NO", "ONE"]);
+            make_replica(&self.servers[1 - primary], self.ports[1 - primary], self.ports[primary]);
+            self.servers[1 - primary].is_in_sync() && self.agreed_primary() == Some(primary)
         });
-        make_replica(&self.servers[1 - primary], self.ports[1 - primary], self.ports[primary]);
+    }
+
+    fn agreed_primary(&self) -> Option<usize> {
+        let primary = self.named_by(&self.sentinels[0]);
+        let agrees = |sentinel: &Redis| {
+            let state: HashMap<String, String> = sentinel.query(&["SENTINEL", "MASTER", GROUP]);
+            state["flags"] == "master" && self.named_by(sentinel) == primary
+        };
+        self.sentinels.iter().all(agrees).then_some(primary)
     }
 
     /// Waits until the Sentinels know each other and the replica, as a failover needs.
@@ -90,7 +98,6 @@ impl SentinelGroup {
 fn make_replica(server: &Redis, own_port: u16, primary_port: u16) {
     server.query::<()>(&["CONFIG", "SET", "replica-announce-port", &own_port.to_string()]);
     server.query::<()>(&["REPLICAOF", "127.0.0.1", &primary_port.to_string()]);
-    server.wait_for_sync();
 }
 
 fn start_sentinel(primary_port: u16) -> Redis {

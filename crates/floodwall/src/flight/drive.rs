@@ -50,6 +50,8 @@ pub(crate) struct Member<K, V> {
     pub(super) awaited: (u64, u32),
     /// When Redis will not push: how many looks have found nothing new.
     pub(super) polls: Option<u32>,
+    /// Looks in a row that Redis did not answer.
+    pub(super) blind_looks: u8,
     pub(super) span: tracing::Span,
     landed: bool,
 }
@@ -73,6 +75,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             held: None,
             awaited: (0, 0),
             polls: None,
+            blind_looks: 0,
             span: tracing::Span::current(),
             landed: false,
         }

@@ -175,8 +175,10 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             }
         };
         let fill = async {
-            // An invalidation that Redis has not had yet did not void the lease.
-            if redis.clearance(&self.address.name, &self.address.tags).is_none() {
+            // An invalidation that Redis has not had yet did not void the lease, and must first.
+            if redis.clearance(&self.address.name, &self.address.tags).is_none()
+                && !self.catch_up().await
+            {
                 return Err(Unavailable);
             }
             redis.fill(&self.address.name, token, entry, cache.policy.lifetime(state, &times)).await

@@ -14,7 +14,7 @@ use crate::{
     local::LocalCopy,
     policy::{Standing, Verdict},
     redis::Takeover,
-    stats::{Count, RedisHealth},
+    stats::Count,
     trust::{Voucher, Witness},
 };
 use std::sync::{Arc, atomic::Ordering::SeqCst};
@@ -22,6 +22,9 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 /// After this many awaited leases are voided, a process loads for itself. Under constant
 /// invalidation, the process furthest from Redis would otherwise never win one.
 const MAX_FRUITLESS_WAITS: u32 = 2;
+
+/// How often a look that Redis could not answer is repeated, while it is not known to be down.
+const MAX_BLIND_LOOKS: u8 = 2;
 
 /// How a load is to be made.
 pub(super) enum Plan {
@@ -63,6 +66,11 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             return self.fail(Error::shut_down());
         }
         let sighting = core.sight(&self.address, &mut asked).await;
+        // A key that only awaits its replay must not load without Redis: no push would end that copy.
+        self.blind_looks = if sighting.is_some() { 0 } else { self.blind_looks.saturating_add(1) };
+        if (1..=MAX_BLIND_LOOKS).contains(&self.blind_looks) && self.catch_up().await {
+            return;
+        }
         let found = match &sighting {
             Some(sighting) => self.confirmed_copy(sighting),
             None => self.unconfirmed_copy(),
@@ -78,6 +86,11 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
             Some(sighting) => self.decide(&sighting, readable),
             None => self.go_alone(),
         }
+    }
+
+    pub(super) async fn catch_up(&self) -> bool {
+        let Some(redis) = &self.core.cache.wall.redis else { return false };
+        crate::boxed(|| redis.catch_up(&self.address.name, &self.address.tags)).await
     }
 
     /// The value that Redis holds, or one loaded here whose entry has not changed since.
@@ -115,12 +128,6 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K,
 
     /// With no Redis to ask, it is enough that no invalidation is known.
     fn unconfirmed_copy(&self) -> Option<(Arc<LocalCopy<V>>, Source)> {
-        // Redis is only waiting for a replay, and with no local tier it must have the last word.
-        let redis = self.core.cache.wall.redis.as_deref();
-        if !self.core.local.is_on() && redis.is_some_and(|redis| redis.health() == RedisHealth::Up)
-        {
-            return None;
-        }
         let held = self
             .held
             .as_ref()

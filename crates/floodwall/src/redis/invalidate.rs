@@ -85,14 +85,25 @@ impl Redis {
         let (routes, mut queued) = (self.routes.load_full(), self.log.undelivered());
         queued.retain(|(name, _)| routes.node(name).is_some_and(|node| node.live_link().is_some()));
         for window in queued.chunks(WINDOW) {
-            let delivered =
-                join_all(window.iter().map(|(name, _)| self.deliver(name, Removal::Delete))).await;
-            for ((name, serial), _) in
-                window.iter().zip(delivered).filter(|(_, delivered)| delivered.is_ok())
-            {
-                self.log.settle(name, *serial, self.clock.now());
-            }
+            self.redeliver(window).await;
         }
+    }
+
+    /// Sends what is queued for one entry and its tags, ahead of the rest. Returns whether Redis can
+    /// now be asked about the entry.
+    pub async fn catch_up(&self, name: &Name, tags: &[Name]) -> bool {
+        self.health() != RedisHealth::Down
+            && self.redeliver(&self.log.owed(tags.iter().chain([name]))).await
+    }
+
+    /// Returns whether all were delivered.
+    async fn redeliver(&self, queued: &[(Name, u64)]) -> bool {
+        let each = queued.iter().map(|(name, serial)| async move {
+            self.deliver(name, Removal::Delete).await?;
+            self.log.settle(name, *serial, self.clock.now());
+            Ok::<_, Unavailable>(())
+        });
+        join_all(each).await.iter().all(Result::is_ok)
     }
 }
 

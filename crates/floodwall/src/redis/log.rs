@@ -156,6 +156,12 @@ impl Log {
         self.state.lock().undelivered.iter().map(|(name, serial)| (name.clone(), *serial)).collect()
     }
 
+    /// Those of `names` that are undelivered.
+    pub fn owed<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Vec<(Name, u64)> {
+        let state = self.state.lock();
+        names.filter_map(|name| Some((name.clone(), *state.undelivered.get(name)?))).collect()
+    }
+
     pub fn settle(&self, name: &Name, serial: u64, now: Micros) {
         self.change(|state| {
             if state.undelivered.get(name) == Some(&serial) {

@@ -193,3 +193,18 @@ async fn shutdown_finishes_writes_and_releases_leases() {
     assert_eq!(site.query::<usize>(&["EXISTS", "fw:app:shop:1", "fw:app:shop:2"]), 0);
     assert_eq!([stuck.await.unwrap(), failure(&shops, 1).await], [ErrorKind::ShutDown; 2]);
 }
+
+/// A flush starts a replay, which nothing runs before this task next waits.
+#[tokio::test]
+async fn a_key_that_awaits_its_replay_is_not_loaded_without_redis() {
+    let (redis, db) = (Redis::start(), Db::default());
+    let wall = connected(patient(&redis.url()).outage_ttl(secs(300))).await;
+    let shops = db.behind(wall.cache("shop"));
+    shops.invalidate(&7).await.unwrap();
+    redis.query::<()>(&["FLUSHALL"]);
+    while wall.stats().undelivered_invalidations == 0 {
+        tokio::task::yield_now().await;
+    }
+    read(&shops, 7).await;
+    assert!(redis.query::<bool>(&["EXISTS", "fw:app:shop:7"]));
+}

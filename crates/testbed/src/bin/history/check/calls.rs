@@ -49,10 +49,7 @@ pub fn check(history: &[Event], context: &Context) -> Vec<Violation> {
                     || running.take(BUDGET).count() == BUDGET
             }
             Cause::Redis | Cause::Undelivered => {
-                // A flush or a slot move starts a replay, during which `refresh` is refused.
-                let replaying =
-                    context.fault(Effect::Loss, event.start - SECOND, event.end).is_some();
-                !is_read && (replaying || context.cut_off(event.process, event.start, event.end))
+                !is_read && context.cut_off(event.process, event.start, event.end)
             }
             Cause::Other | Cause::Hung => false,
         };
