@@ -45,8 +45,7 @@ pub(crate) struct Context {
     pub clear_tag: Name,
     entry_prefix: Name,
     pub policy: Policy,
-    /// Whether `wait_timeout` is so long that one batch of reads cannot use it up.
-    pub outwaits_redis: bool,
+    outwaits_redis: bool,
     pub lane: Option<Arc<Lane>>,
     pub counters: Counters,
     /// For a value that is handed to a caller and not kept.
@@ -78,6 +77,11 @@ impl Context {
 
     pub fn now(&self) -> Micros {
         self.clock.now()
+    }
+
+    /// Whether `wait_timeout` is so long that one batch of reads cannot use it up.
+    pub fn outwaits_redis(&self) -> bool {
+        self.outwaits_redis && self.wall.redis.as_ref().is_some_and(|redis| redis.watches_caller())
     }
 
     pub fn entry_name<Q: Key + ?Sized>(&self, key: &Q) -> Result<Name, Error> {

@@ -73,7 +73,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         match &mut start {
             Start::Found(found) => return Ok(found.take()),
             // A Redis hit ends here. It needs no timer of its own, since its batch has one.
-            Start::Asked(Some(asked)) if self.cache.outwaits_redis && asked.is_prompt() => {
+            Start::Asked(Some(asked)) if asked.is_prompt() && self.cache.outwaits_redis() => {
                 asked.arrive().await;
                 match self.look_up_now(&key, &address, asked) {
                     Some(Ok(found)) => return Ok(found),

@@ -85,6 +85,12 @@ impl Pulse {
     }
 }
 
+/// Whether the caller needs no timer on a link that `runtime` runs. The heartbeat queues behind its
+/// commands and ends the link if it is late, but a caller elsewhere could outlive a stuck runtime.
+pub(super) fn is_watched(runtime: runtime::Id) -> bool {
+    runtime::Handle::try_current().is_ok_and(|current| current.id() == runtime)
+}
+
 pub(super) struct Link {
     connection: MultiplexedConnection,
     pub pulse: Arc<Pulse>,
@@ -152,14 +158,8 @@ impl Link {
         Ok(Arc::new(link))
     }
 
-    /// Whether the caller's commands need no timer. The heartbeat queues behind them and ends the
-    /// link if it is late, but that only helps callers who cannot run while its runtime is stuck.
-    pub fn is_watched(&self) -> bool {
-        runtime::Handle::try_current().is_ok_and(|current| current.id() == self.runtime)
-    }
-
     pub async fn send(&self, commands: &Pipeline) -> Result<Answer, Unavailable> {
-        if !self.is_watched() {
+        if !is_watched(self.runtime) {
             return crate::boxed(|| self.send_timed(commands)).await;
         }
         if !self.pulse.is_alive() {

@@ -136,6 +136,11 @@ impl Redis {
         crate::clock::micros(self.settings.timeout.saturating_add(self.heartbeat_interval()))
     }
 
+    /// Whether that limit holds for the caller.
+    pub fn watches_caller(&self) -> bool {
+        link::is_watched(self.runtime.id())
+    }
+
     fn heartbeat_interval(&self) -> Duration {
         duration((self.settings.outage_ttl / 4).min(250 * MILLISECOND))
     }

@@ -36,7 +36,6 @@ impl PendingRead {
     ) -> (Self, Self) {
         let (mut read, mut beside) = (Self::UNQUEUED, Self::UNQUEUED);
         let Some(link) = link else { return (read, beside) };
-        let watched = link.is_watched();
         let mut unsent = link.reader.unsent.lock();
         if unsent.closed {
             return (read, beside);
@@ -46,7 +45,7 @@ impl PendingRead {
             unsent.batches.push_back(batch);
             read.opened = Some(link.clone());
         }
-        read.prompt = watched && unsent.batches.len() <= 2 * SENDERS;
+        read.prompt = unsent.batches.len() <= 2 * SENDERS;
         let (half_crowd, hasher) = (unsent.half_crowd(), &link.reader.hasher);
         if let Some(batch) = unsent.batches.back_mut() {
             let before = batch.ends.len();
