@@ -1,7 +1,7 @@
 //! `get_many`: the steps of a single read, each taken for all keys before the next.
 
 use super::{
-    Core,
+    Core, Purpose,
     read::{Found, Start},
 };
 use crate::{
@@ -47,9 +47,12 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
             match self.start(key, address, true)? {
                 Start::Found(value) => found[place] = value,
                 Start::Joined(waiter) => waits.push((place, address, waiter)),
-                Start::Asked(asked) => asks.push((place, key, address, asked)),
+                Start::Unknown => asks.push((place, key, address, self.prepare(address))),
             }
         }
+        let reads =
+            asks.iter_mut().filter_map(|(.., address, asked)| Some((*address, asked.as_mut()?)));
+        self.queue(reads, Purpose::Serve);
         // The first is sent as it is awaited.
         asks.iter_mut()
             .filter_map(|(.., asked)| asked.as_mut())

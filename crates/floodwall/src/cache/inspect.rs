@@ -61,7 +61,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         let now = self.cache.now();
         let mut lease = None;
         let (state, times, copy) = if self.cache.wall.redis.is_some() {
-            let mut asked = self.cache.ask(address, Purpose::Confirm);
+            let mut asked = self.ask(address, Purpose::Confirm);
             let sighting = self.sight(address, &mut asked).await;
             let sighting = sighting.ok_or_else(|| self.cache.redis_down())?;
             lease = sighting.header.and_then(|header| header.leased_until(now));

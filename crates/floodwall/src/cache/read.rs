@@ -22,11 +22,11 @@ use tokio::time::timeout;
 /// A value, or `None` for a row that does not exist.
 pub(super) type Found<V> = Option<Cached<V>>;
 
-/// How far a read gets without waiting.
+/// How far a read gets within this process.
 pub(super) enum Start<V> {
     Found(Found<V>),
     Joined(Waiter<V>),
-    Asked(Option<Asked>),
+    Unknown,
 }
 
 /// What a lookup learned of a key that it could not serve.
@@ -67,23 +67,28 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         want: Option<Want>,
     ) -> Result<Found<V>, Error> {
         let address = self.address(&key)?;
-        let mut start = self.start(&key, &address, want == Some(Want::Value))?;
         let began = self.cache.clock.coarse();
-        let mut miss = None;
-        match &mut start {
-            Start::Found(found) => return Ok(found.take()),
-            // A Redis hit ends here. It needs no timer of its own, since its batch has one.
-            Start::Asked(Some(asked)) if asked.is_prompt() && self.cache.outwaits_redis() => {
-                asked.arrive().await;
-                match self.look_up_now(&key, &address, asked) {
-                    Some(Ok(found)) => return Ok(found),
-                    outcome => miss = outcome.and_then(Result::err),
-                }
+        match self.start(&key, &address, want == Some(Want::Value))? {
+            Start::Found(found) => return Ok(found),
+            Start::Joined(waiter) => {
+                return boxed(|| self.in_time_from(began, self.settle(&address, waiter))).await;
             }
-            _ => {}
+            Start::Unknown => {}
+        }
+        let (mut asked, mut miss) = (self.ask(&address, Purpose::Serve), None);
+        // A Redis hit ends here. It needs no timer of its own, since its batch has one.
+        if let Some(asked) = &mut asked
+            && asked.is_prompt()
+            && self.cache.outwaits_redis()
+        {
+            asked.arrive().await;
+            match self.look_up_now(&key, &address, asked) {
+                Some(Ok(found)) => return Ok(found),
+                outcome => miss = outcome.and_then(Result::err),
+            }
         }
         // Boxed, so that a Redis hit does not carry the larger future around.
-        boxed(|| self.in_time_from(began, self.resolve(key, &address, start, miss, want))).await
+        boxed(|| self.in_time_from(began, self.resolve(key, &address, asked, miss, want))).await
     }
 
     pub(super) fn in_time<T>(
@@ -107,16 +112,13 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
         self: &Arc<Self>,
         key: K,
         address: &Address,
-        start: Start<V>,
+        asked: Option<Asked>,
         miss: Option<Miss>,
         want: Option<Want>,
     ) -> Result<Found<V>, Error> {
-        let miss = match (start, miss) {
-            (Start::Found(found), _) => return Ok(found),
-            (Start::Joined(waiter), _) => return self.settle(address, waiter).await,
-            (Start::Asked(_), Some(miss)) => miss,
-            (Start::Asked(asked), None) => match boxed(|| self.look_up(&key, address, asked)).await
-            {
+        let miss = match (asked, miss) {
+            (_, Some(miss)) => miss,
+            (asked, None) => match boxed(|| self.look_up(&key, address, asked)).await {
                 Ok(found) => return Ok(found),
                 Err(miss) => miss,
             },
@@ -176,7 +178,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
             counters.read(Count::Filtered, local_key);
             return Ok(Start::Found(None));
         }
-        Ok(Start::Asked(self.cache.ask(address, Purpose::Serve)))
+        Ok(Start::Unknown)
     }
 
     pub(super) async fn look_up(

@@ -48,7 +48,7 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Core<K, V
 
     /// Looks afresh, because the value that the caller first saw may have been invalidated since.
     async fn last_resort(&self, address: &Address) -> Option<Answer<V>> {
-        let mut asked = self.cache.ask(address, Purpose::Confirm);
+        let mut asked = self.ask(address, Purpose::Confirm);
         let sighting = self.sight(address, &mut asked).await;
         let now = self.cache.now();
         let from_redis = sighting.as_ref().and_then(|sighting| match sighting.verdict {

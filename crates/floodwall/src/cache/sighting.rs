@@ -1,6 +1,6 @@
 //! Reading an entry from Redis, and turning it into a local copy.
 
-use super::{Address, Context, Core};
+use super::{Address, Core};
 use crate::{
     clock::{Clock, Micros},
     coherence::Mark,
@@ -27,14 +27,25 @@ pub(crate) struct Asked {
     mark: Mark,
     clearance: Clearance,
     entry: PendingRead,
-    tags: AskedTags,
+    /// `None` while the only tag travels as the entry's companion.
+    tags: Option<AskedTags>,
     from_primary: bool,
 }
 
 impl Asked {
     pub fn send(&mut self) {
         self.entry.send();
-        self.tags.send();
+        self.send_tags();
+    }
+
+    fn send_tags(&mut self) {
+        if let Some(tags) = &mut self.tags {
+            tags.send();
+        }
+    }
+
+    fn reused_tags(&self) -> bool {
+        self.tags.as_ref().is_some_and(AskedTags::reused)
     }
 
     /// Whether [`arrive`](Self::arrive) ends within three of the longest waits for Redis.
@@ -44,7 +55,7 @@ impl Asked {
 
     /// Waits for the entry's batch, which as a rule has its tags too.
     pub fn arrive(&mut self) -> impl Future<Output = ()> {
-        self.tags.send();
+        self.send_tags();
         self.entry.arrive()
     }
 }
@@ -66,38 +77,48 @@ impl Sighting<'_> {
     }
 }
 
-impl Context {
+impl<K, V: 'static> Core<K, V> {
     /// `None` without Redis, or if Redis may still hold what this process has invalidated.
+    #[inline]
     pub fn ask(&self, address: &Address, purpose: Purpose) -> Option<Asked> {
-        let redis = self.wall.redis.as_ref()?;
+        let mut asked = self.prepare(address);
+        self.queue(asked.iter_mut().map(|asked| (address, asked)), purpose);
+        asked
+    }
+
+    /// The first half of [`ask`](Self::ask).
+    #[inline]
+    pub(super) fn prepare(&self, address: &Address) -> Option<Asked> {
+        let redis = self.cache.wall.redis.as_ref()?;
         // In this order: an invalidation is queued first and disturbs the mark second.
         let mark = redis.coherence.mark(&address.name);
         let clearance = redis.clearance(&address.name, &address.tags)?;
-        if let (0, Purpose::Serve, [clear_tag]) =
-            (self.policy.local_max_bytes, purpose, &address.tags[..])
-            && let Some((entry, tag)) = redis.read_uncopied(&address.name, clear_tag)
-        {
-            return Some(Asked {
-                mark,
-                clearance,
-                entry,
-                tags: AskedTags::uncopied(tag),
-                from_primary: true,
-            });
-        }
-        let replica =
-            if purpose == Purpose::Serve { redis.read_replica(&address.name) } else { None };
-        Some(Asked {
-            mark,
-            clearance,
-            from_primary: replica.is_none(),
-            entry: replica.unwrap_or_else(|| redis.read(&address.name)),
-            tags: AskedTags::new(redis, &address.tags, self.reuse(purpose == Purpose::Serve)),
-        })
+        Some(Asked { mark, clearance, entry: Default::default(), tags: None, from_primary: true })
     }
-}
 
-impl<K, V: 'static> Core<K, V> {
+    /// The second half, which costs less when it is taken for many keys at once.
+    #[inline]
+    pub(super) fn queue<'a>(
+        &self,
+        mut asks: impl Iterator<Item = (&'a Address, &'a mut Asked)>,
+        purpose: Purpose,
+    ) {
+        let Some(redis) = &self.cache.wall.redis else { return };
+        let serves = purpose == Purpose::Serve;
+        if serves && !self.local.is_on() && self.tags_of.is_none() {
+            let reads = asks.by_ref().map(|(address, asked)| (&address.name[..], &mut asked.entry));
+            if redis.read_uncopied(reads, &self.cache.clear_tag) {
+                return;
+            }
+        }
+        for (address, asked) in asks {
+            let replica = if serves { redis.read_replica(&address.name) } else { None };
+            asked.from_primary = replica.is_none();
+            asked.entry = replica.unwrap_or_else(|| redis.read(&address.name));
+            asked.tags = Some(AskedTags::new(redis, &address.tags, self.cache.reuse(serves)));
+        }
+    }
+
     /// `None` if the reads are not complete or crossed a failover, or if the entry may be newer than
     /// our copy of a tag.
     #[inline]
@@ -105,11 +126,14 @@ impl<K, V: 'static> Core<K, V> {
         let reply = asked.entry.reply()?;
         let redis =
             self.cache.wall.redis.as_ref().filter(|redis| redis.honours(asked.clearance))?;
-        let tokens = asked.tags.tokens(redis, &address.tags)?;
+        let tokens = match &asked.tags {
+            Some(tags) => tags.tokens(redis, &address.tags)?,
+            None => Tokens::uncopied(asked.entry.companion_reply()?, redis),
+        };
         let header = reply.bytes.and_then(|bytes| Header::decode(bytes, reply.offset));
         if header.is_some_and(|header| {
             header.state != State::Empty && Some(header.stamp) != tokens.stamp
-        }) && asked.tags.reused()
+        }) && asked.reused_tags()
         {
             return None;
         }
@@ -154,17 +178,19 @@ impl<K, V: 'static> Core<K, V> {
     ) -> Option<Sighting<'a>> {
         let (redis, asked) = (self.cache.wall.redis.as_ref()?, asked.as_mut()?);
         loop {
-            asked.tags.send();
-            asked.entry.complete(redis, &address.name).await.ok()?;
-            asked.tags.complete(redis, &address.tags).await.ok()?;
+            let Asked { entry, tags, .. } = asked;
+            let tags = tags.get_or_insert_with(|| AskedTags::uncopied(entry.split_companion()));
+            tags.send();
+            entry.complete(redis, &address.name).await.ok()?;
+            tags.complete(redis, &address.tags).await.ok()?;
             if redis.honours(asked.clearance) {
                 break;
             }
-            *asked = self.cache.ask(address, Purpose::Confirm)?;
+            *asked = self.ask(address, Purpose::Confirm)?;
         }
-        if asked.tags.reused() && self.sighted(address, asked).is_none() {
-            asked.tags = AskedTags::new(redis, &address.tags, Reuse::Recheck);
-            asked.tags.complete(redis, &address.tags).await.ok()?;
+        if asked.reused_tags() && self.sighted(address, asked).is_none() {
+            let tags = asked.tags.insert(AskedTags::new(redis, &address.tags, Reuse::Recheck));
+            tags.complete(redis, &address.tags).await.ok()?;
         }
         self.sighted(address, asked)
     }

@@ -57,7 +57,7 @@ impl Plan {
 impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Member<K, V> {
     pub(super) fn ask(&mut self) -> Option<Asked> {
         self.news_seen = self.signals.news.load(SeqCst);
-        self.core.cache.ask(&self.address, Purpose::Confirm)
+        self.core.ask(&self.address, Purpose::Confirm)
     }
 
     pub(super) async fn look(&mut self, mut asked: Option<Asked>) {

@@ -184,16 +184,23 @@ impl Redis {
     /// Queues a read from the key's primary.
     pub fn read(&self, name: &[u8]) -> PendingRead {
         let link = self.routes.load().node(name).map(|node| node.link.load());
-        PendingRead::queue(link.as_ref().and_then(|link| link.as_ref()), name, None, true).0
+        PendingRead::queue(link.as_ref().and_then(|link| link.as_ref()), name)
     }
 
-    /// Queues reads of an entry and one tag, for a caller that will copy neither. `None` if they
-    /// may be on different servers.
+    /// Queues reads of entries, each with `tag` as its companion, for a caller that will copy none
+    /// of them. If they may be on different servers, it leaves them alone and returns false.
     #[inline]
-    pub fn read_uncopied(&self, name: &[u8], tag: &[u8]) -> Option<(PendingRead, PendingRead)> {
+    pub fn read_uncopied<'a>(
+        &self,
+        reads: impl Iterator<Item = (&'a [u8], &'a mut PendingRead)>,
+        tag: &[u8],
+    ) -> bool {
         let routes = self.routes.load();
-        let ([only], None) = (&routes.primaries[..], &self.detours) else { return None };
-        Some(PendingRead::queue(only.link.load().as_ref(), name, Some(tag), false))
+        let ([only], None) = (&routes.primaries[..], &self.detours) else { return false };
+        if let Some(link) = &*only.link.load() {
+            PendingRead::queue_all(link, reads, Some(tag), false);
+        }
+        true
     }
 
     /// Queues a read from a replica, if one is in use, keeps up, and has our own invalidations.
@@ -204,7 +211,6 @@ impl Redis {
             return None;
         }
         let link = self.routes.load().node(name)?.replica.load_full()?;
-        (now < link.pulse.trust().until())
-            .then(|| PendingRead::queue(Some(&link), name, None, true).0)
+        (now < link.pulse.trust().until()).then(|| PendingRead::queue(Some(&link), name))
     }
 }

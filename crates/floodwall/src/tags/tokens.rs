@@ -6,7 +6,7 @@ use crate::{
     coherence::Mark,
     entry::{Fields, new_token},
     key::Name,
-    redis::{PendingRead, Redis, Unavailable},
+    redis::{PendingRead, Redis, Reply, Unavailable},
     trust::TagCopies,
 };
 use futures_util::future::try_join_all;
@@ -41,6 +41,11 @@ impl Record {
         let words =
             [self.token, self.created_at as u64, self.restarts, (self.expires_at + offset) as u64];
         MAGIC.iter().copied().chain(words.into_iter().flat_map(u64::to_be_bytes)).collect()
+    }
+
+    #[inline]
+    fn current_in(reply: Reply, redis: &Redis) -> Option<Self> {
+        Self::decode(reply.bytes?, reply.offset).filter(|record| record.is_current(redis))
     }
 
     /// A snapshot can bring back entries that were invalidated after it was taken. Distrusting
@@ -117,8 +122,7 @@ impl Ask {
             }
             Self::Reading(read, mark) => (read.reply()?, *mark),
         };
-        let record = reply.bytes.and_then(|bytes| Record::decode(bytes, reply.offset));
-        let record = record.filter(|record| record.is_current(redis));
+        let record = Record::current_in(reply, redis);
         let coherence = &redis.coherence;
         let copy = mark.and_then(|mark| match record {
             Some(record) => {
@@ -142,6 +146,12 @@ impl Tokens {
             cleared_at: record.map_or(ENDLESS, |record| record.created_at),
             copies: copy.map(|copy| [copy].into()),
         }
+    }
+
+    /// From the reply for an entry's only tag, which is not to be copied.
+    #[inline]
+    pub fn uncopied(reply: Reply, redis: &Redis) -> Self {
+        Self::of_clear_tag(Found { record: Record::current_in(reply, redis), copy: None })
     }
 
     fn add(&mut self, found: Found) {

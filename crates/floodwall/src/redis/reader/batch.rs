@@ -58,7 +58,7 @@ impl Batch {
         }
     }
 
-    pub fn add(&mut self, name: &[u8], hasher: &RandomState) -> usize {
+    pub fn add(&mut self, name: &[u8], hasher: &RandomState) -> u32 {
         self.only_thread.take_if(|thread| *thread != this_thread());
         let Self { names, ends, places, .. } = self;
         let rehash = |&place: &u32| hasher.hash_one(name_at(names, ends, place));
@@ -67,22 +67,22 @@ impl Batch {
             |&place| name_at(names, ends, place) == name,
             rehash,
         ) {
-            Entry::Occupied(place) => *place.get() as usize,
+            Entry::Occupied(place) => *place.get(),
             Entry::Vacant(place) => {
                 place.insert(ends.len() as u32);
                 names.extend_from_slice(name);
                 ends.push(names.len());
-                ends.len() - 1
+                ends.len() as u32 - 1
             }
         }
     }
 
     /// Every entry of a cache has the same companion, so it is seldom hashed.
-    pub fn add_companion(&mut self, name: &[u8], hasher: &RandomState) -> usize {
+    pub fn add_companion(&mut self, name: &[u8], hasher: &RandomState) -> u32 {
         if name_at(&self.names, &self.ends, self.companion) != name {
-            self.companion = self.add(name, hasher) as u32;
+            self.companion = self.add(name, hasher);
         }
-        self.companion as usize
+        self.companion
     }
 
     pub async fn send(self, link: &Link) {

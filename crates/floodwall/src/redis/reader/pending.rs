@@ -13,50 +13,70 @@ use redis::Value;
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 use tokio::sync::SetOnce;
 
-/// A read that has its place in a batch, if its node has a link.
+/// A read that has its place in a batch, if it was queued and its node has a link.
+#[derive(Default)]
 pub(crate) struct PendingRead {
-    place: Option<(Outcome, usize)>,
+    outcome: Option<Outcome>,
+    place: u32,
+    /// The place of a second key in the same batch.
+    companion: Option<u32>,
     /// Set until the batch that this read opened has been handed to a sender.
     opened: Option<Arc<Link>>,
     /// Set if this read made its batch large enough to leave.
     filled: Option<Arc<Link>>,
-    prompt: bool,
+    far_back: bool,
 }
 
 impl PendingRead {
-    const UNQUEUED: Self = Self { place: None, opened: None, filled: None, prompt: true };
-
-    /// Queues `name`, and a `companion` in the same batch.
+    /// Queues the reads under one lock, each with the `companion` in its batch.
     #[inline]
-    pub(in crate::redis) fn queue(
-        link: Option<&Arc<Link>>,
-        name: &[u8],
+    pub(in crate::redis) fn queue_all<'a>(
+        link: &Arc<Link>,
+        reads: impl IntoIterator<Item = (&'a [u8], &'a mut Self)>,
         companion: Option<&[u8]>,
         tracked: bool,
-    ) -> (Self, Self) {
-        let (mut read, mut beside) = (Self::UNQUEUED, Self::UNQUEUED);
-        let Some(link) = link else { return (read, beside) };
+    ) {
         let mut unsent = link.reader.unsent.lock();
         if unsent.closed {
-            return (read, beside);
+            return;
         }
-        if unsent.batches.back().is_none_or(|batch| batch.ends.len() >= link.batch_limit.get()) {
-            let batch = Batch::with_room_for(unsent.last_len);
-            unsent.batches.push_back(batch);
-            read.opened = Some(link.clone());
-        }
-        read.prompt = unsent.batches.len() <= 2 * SENDERS;
         let (half_crowd, hasher) = (unsent.half_crowd(), &link.reader.hasher);
-        if let Some(batch) = unsent.batches.back_mut() {
+        for (name, read) in reads {
+            if unsent.batches.back().is_none_or(|batch| batch.ends.len() >= link.batch_limit.get())
+            {
+                let batch = Batch::with_room_for(unsent.last_len);
+                unsent.batches.push_back(batch);
+                read.opened = Some(link.clone());
+            }
+            read.far_back = unsent.batches.len() > 2 * SENDERS;
+            let Some(batch) = unsent.batches.back_mut() else { continue };
             let before = batch.ends.len();
             batch.tracked |= tracked;
-            read.place = Some((batch.outcome.clone(), batch.add(name, hasher)));
-            beside.place =
-                companion.map(|name| (batch.outcome.clone(), batch.add_companion(name, hasher)));
-            read.filled =
-                (before < half_crowd && half_crowd <= batch.ends.len()).then(|| link.clone());
+            read.outcome = Some(batch.outcome.clone());
+            read.place = batch.add(name, hasher);
+            read.companion = companion.map(|name| batch.add_companion(name, hasher));
+            if before < half_crowd && half_crowd <= batch.ends.len() {
+                read.filled = Some(link.clone());
+            }
         }
-        (read, beside)
+    }
+
+    /// Queues one read whose change is to be pushed.
+    pub(in crate::redis) fn queue(link: Option<&Arc<Link>>, name: &[u8]) -> Self {
+        let mut read = Self::default();
+        if let Some(link) = link {
+            Self::queue_all(link, [(name, &mut read)], None, true);
+        }
+        read
+    }
+
+    /// Makes the companion a read of its own, which can be asked again by itself.
+    pub fn split_companion(&mut self) -> Self {
+        let mut read = Self::default();
+        if let Some(place) = self.companion.take() {
+            (read.outcome, read.place) = (self.outcome.clone(), place);
+        }
+        read
     }
 
     /// Separate from queueing, so that all the keys of one call get into one batch.
@@ -68,7 +88,7 @@ impl PendingRead {
     /// Nothing is awaited between queueing and this, so a batch that one thread filled holds only
     /// this caller's keys, and cancelling it harms no one.
     fn take_own_batch(&mut self) -> Option<(Arc<Link>, Batch)> {
-        let (reader, (outcome, _)) = (&self.opened.as_ref()?.reader, self.place.as_ref()?);
+        let (reader, outcome) = (&self.opened.as_ref()?.reader, self.outcome.as_ref()?);
         let mut unsent = reader.unsent.lock();
         let own =
             |batch: &&Batch| Arc::ptr_eq(&batch.outcome, outcome) && batch.only_thread.is_some();
@@ -81,7 +101,7 @@ impl PendingRead {
 
     /// Whether it has so few batches before it that it arrives within three of the longest waits.
     pub fn is_prompt(&self) -> bool {
-        self.prompt
+        !self.far_back
     }
 
     /// Waits for its batch.
@@ -94,7 +114,7 @@ impl PendingRead {
         }
         self.send();
         self.filled.take().inspect(|link| link.reader.ready.notify_one());
-        if let Some((outcome, _)) = &self.place {
+        if let Some(outcome) = &self.outcome {
             outcome.wait().await;
         }
     }
@@ -102,11 +122,21 @@ impl PendingRead {
     /// `None` until it has arrived, and if its batch failed or it was redirected.
     #[inline]
     pub fn reply(&self) -> Option<Reply<'_>> {
-        let (outcome, place) = self.place.as_ref()?;
-        let answer = outcome.get()?.as_ref().ok()?;
+        self.reply_at(self.place)
+    }
+
+    /// The same for its companion.
+    #[inline]
+    pub fn companion_reply(&self) -> Option<Reply<'_>> {
+        self.reply_at(self.companion?)
+    }
+
+    #[inline]
+    fn reply_at(&self, place: u32) -> Option<Reply<'_>> {
+        let answer = self.outcome.as_ref()?.get()?.as_ref().ok()?;
         let value = answer
             .values
-            .get(*place)
+            .get(place as usize)
             .filter(|value| matches!(value, Value::BulkString(_) | Value::Nil))?;
         Some(Reply { bytes: bytes_of(value), voucher: &answer.voucher, offset: answer.offset })
     }
@@ -119,7 +149,8 @@ impl PendingRead {
             answer.values = vec![
                 answer.values.pop().filter(|value| bytes_of(value).is_some()).unwrap_or(Value::Nil),
             ];
-            self.place = Some((Arc::new(SetOnce::new_with(Some(Ok(answer)))), 0));
+            self.outcome = Some(Arc::new(SetOnce::new_with(Some(Ok(answer)))));
+            (self.place, self.companion) = (0, None);
         }
         self.reply().ok_or(Unavailable)
     }
