@@ -3,6 +3,7 @@ use crate::support::*;
 on_every_site!(
     only_the_missing_keys_reach_the_batch_loader,
     a_thousand_keys_keep_their_order_and_duplicates,
+    without_a_local_tier_a_long_batch_hits_and_sees_a_clear,
     overlapping_batches_load_each_key_once,
     a_batch_is_fenced_key_by_key,
     either_kind_of_loader_serves_both_verbs,
@@ -37,6 +38,25 @@ async fn a_thousand_keys_keep_their_order_and_duplicates(site: Site) {
     }
     assert_eq!((db.loads(), db.keys_loaded()), (10, 1000));
     assert!(db.peak() <= 2);
+}
+
+async fn without_a_local_tier_a_long_batch_hits_and_sees_a_clear(site: Site) {
+    // More than a new link puts in one `MGET`.
+    const KEYS: i64 = 600;
+    let db = Db::default();
+    let build =
+        async || db.behind_in_batches(site.process().await.cache("shop").local_max_bytes(0));
+    let writer = build().await;
+    for version in ["old", "new"] {
+        (0..KEYS).for_each(|id| db.set(id, &format!("{version} {id}")));
+        writer.clear().await.unwrap();
+        let expected: Vec<_> = (0..KEYS).map(|id| db.row(id)).collect();
+        assert_eq!(read_many(&writer, 0..KEYS).await, expected);
+        let reader = build().await;
+        assert_eq!(read_many(&reader, 0..KEYS).await, expected);
+        assert_eq!(reader.stats().redis_hits, KEYS as u64);
+    }
+    assert_eq!(db.keys_loaded(), 2 * KEYS as usize);
 }
 
 async fn overlapping_batches_load_each_key_once(site: Site) {
