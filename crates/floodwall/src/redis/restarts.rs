@@ -1,50 +1,48 @@
 //! Primaries that started with data from disk, which may hold values invalidated since.
 
 use crate::clock::Micros;
-use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::SeqCst},
-};
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use xxhash_rust::xxh3::xxh3_64;
 
-/// The primaries known to have started with data from disk.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Restarts {
-    /// Just after the last such start, on Redis's clock.
-    pub latest: Micros,
-    /// Uptime comes in whole seconds. This tells a token made in the second of a restart by a
-    /// process that knew of it.
-    pub digest: u64,
+struct Restart {
+    /// Just after it, on Redis's clock.
+    after: Micros,
+    run: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct RestartWatch {
-    by_address: Mutex<HashMap<String, Restarts>>,
-    all: ArcSwap<Restarts>,
-    /// Spares nearly every read a look at `all`.
-    any: AtomicBool,
+    by_address: Mutex<HashMap<String, Restart>>,
+    /// The greatest `after`, which spares nearly every read the lock.
+    latest: AtomicI64,
 }
 
 impl RestartWatch {
-    #[inline]
-    pub fn known(&self) -> Restarts {
-        if self.any.load(SeqCst) { **self.all.load() } else { Restarts::default() }
+    pub fn any(&self) -> bool {
+        self.latest.load(SeqCst) > 0
     }
 
-    pub(super) fn note(&self, address: &str, run_id: &str, after_start: Micros) {
-        let mut nodes = self.by_address.lock();
-        let restart = Restarts { latest: after_start, digest: xxh3_64(run_id.as_bytes()) };
-        if nodes.get(address).is_none_or(|known| known.digest != restart.digest) {
-            nodes.insert(address.into(), restart);
+    /// A digest of the restarts that may have come after `instant`, if there are any.
+    ///
+    /// Uptime comes in whole seconds, so a token made in the second of a restart carries this to show
+    /// that its maker knew of it. Earlier restarts are left out, since not every process saw them.
+    #[inline]
+    pub fn since(&self, instant: Micros) -> Option<u64> {
+        if instant >= self.latest.load(SeqCst) {
+            return None;
         }
-        let merge = |all: Restarts, one: &Restarts| Restarts {
-            latest: all.latest.max(one.latest),
-            digest: all.digest ^ one.digest,
-        };
-        self.all.store(Arc::new(nodes.values().fold(Restarts::default(), merge)));
-        self.any.store(true, SeqCst);
+        let restarts = self.by_address.lock();
+        let later = restarts.values().filter(|restart| instant < restart.after);
+        later.map(|restart| restart.run).reduce(|digest, run| digest ^ run)
+    }
+
+    pub(super) fn note(&self, address: &str, run_id: &str, after: Micros) {
+        let (mut restarts, run) = (self.by_address.lock(), xxh3_64(run_id.as_bytes()));
+        if restarts.get(address).is_none_or(|known| known.run != run) {
+            restarts.insert(address.into(), Restart { after, run });
+            self.latest.fetch_max(after, SeqCst);
+        }
     }
 }

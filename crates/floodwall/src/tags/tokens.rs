@@ -21,7 +21,7 @@ pub(super) struct Record {
     pub token: u64,
     /// On Redis's clock.
     created_at: Micros,
-    /// Which restarts from disk the creator knew of.
+    /// The restarts from disk that its creator knew of, and that `created_at` cannot show to be past.
     restarts: u64,
     expires_at: Micros,
 }
@@ -51,8 +51,7 @@ impl Record {
     /// A snapshot can bring back entries that were invalidated after it was taken. Distrusting
     /// every older token clears them, once for the whole fleet.
     fn is_current(&self, redis: &Redis) -> bool {
-        let restarts = redis.restarts.known();
-        self.created_at >= restarts.latest || self.restarts == restarts.digest
+        redis.restarts.since(self.created_at).is_none_or(|digest| digest == self.restarts)
     }
 }
 
@@ -210,9 +209,9 @@ async fn ensure_one(
             reuse = Reuse::Recheck;
             continue;
         };
-        let restarts = redis.restarts.known().digest;
-        let new =
-            Record { token: new_token(), created_at: now + reply.offset, restarts, expires_at: 0 };
+        let created_at = now + reply.offset;
+        let restarts = redis.restarts.since(created_at).unwrap_or(0);
+        let new = Record { token: new_token(), created_at, restarts, expires_at: 0 };
         // Twice what is needed, because each prolongation costs every holder a re-read.
         let lifetime = (2 * lifetime).min(ENDLESS);
         let record = Record { expires_at: now + lifetime, ..found.record.unwrap_or(new) };

@@ -76,8 +76,9 @@ impl Shared {
     /// A load would replace a token that predates a restart from disk. An idle process must too, or
     /// a failover could hide the restart from newcomers.
     async fn renew_clear_tags(&self) {
-        let restarted = |redis: &&Redis| redis.restarts.known().latest > 0;
-        let Some(redis) = self.redis.as_deref().filter(restarted) else { return };
+        let Some(redis) = self.redis.as_deref().filter(|redis| redis.restarts.any()) else {
+            return;
+        };
         for cache in self.coherence.cache_names() {
             let clear_tag = [self.coherence.namespace.cache(&cache)];
             let _ = Tokens::ensure(redis, &clear_tag, ENDLESS, Reuse::Copies).await;

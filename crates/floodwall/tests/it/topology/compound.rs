@@ -188,3 +188,38 @@ async fn a_replica_that_follows_another_primary_is_not_believed() {
     })
     .await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_restart_clears_once_although_only_one_process_saw_an_earlier_one() {
+    let (group, db) = (SentinelGroup::start(), Db::default());
+    group.settle();
+    let wall = connected(patient(&group.url())).await;
+    let elder = db.behind(wall.cache("shop"));
+    let restart_from_disk = async |server: &Redis| {
+        eventually("the elder has stored the key", async || {
+            read(&elder, 7).await;
+            server.query(&["EXISTS", ENTRY])
+        })
+        .await;
+        server.query::<()>(&["SAVE"]);
+        // Tokens are in doubt until the restart's second ends, so most of it should be left.
+        let time = || server.query::<(u64, u32)>(&["TIME"]);
+        let (second, _) = time();
+        wait_until("a second begins", || time().0 > second);
+        server.restart();
+        eventually("the elder is back", async || server.calls("client|tracking") > 0).await;
+        recovered(&wall).await;
+    };
+    restart_from_disk(&group.servers[0]).await;
+    group.mend();
+    group.fail_over();
+    restart_from_disk(&group.servers[1]).await;
+
+    let newcomer = db.behind(connected(patient(&group.url())).await.cache("shop"));
+    let loads = db.loads();
+    for id in 100..110 {
+        read(&elder, id).await;
+        read(&newcomer, id).await;
+    }
+    assert_eq!(db.loads() - loads, 10);
+}
