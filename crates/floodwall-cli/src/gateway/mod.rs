@@ -1,6 +1,7 @@
 //! The gateway: SQL queries and HTTP services as protected endpoints, on the library's public API.
 
 mod calendar;
+mod change_log;
 mod commands;
 mod config;
 mod connect;

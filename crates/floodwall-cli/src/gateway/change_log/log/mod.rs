@@ -1,0 +1,6 @@
+//! One reader of the change log for each kind of database.
+
+mod interface;
+
+#[allow(unused_imports)]
+pub use self::interface::{Attached, Log, LogSettings, Stream, Unmet};

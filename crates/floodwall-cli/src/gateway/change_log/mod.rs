@@ -1,0 +1,9 @@
+//! Follows the database's change log, and invalidates what each commit changes.
+#![allow(dead_code)]
+
+mod catalog;
+mod event;
+mod log;
+mod rule;
+mod rules;
+mod subject;
