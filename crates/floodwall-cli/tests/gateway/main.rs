@@ -2,6 +2,7 @@
 
 mod admin;
 mod browser;
+mod change_log;
 mod commands;
 mod config;
 mod empty_lists;

@@ -3,6 +3,7 @@
 
 mod catalog;
 mod event;
+mod followed;
 mod log;
 mod rule;
 mod rules;

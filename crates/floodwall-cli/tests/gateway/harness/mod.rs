@@ -7,6 +7,7 @@ mod sqlite;
 use std::{
     fs,
     process::{Child, Command, ExitStatus},
+    time::Instant,
 };
 
 use serde_json::Value;
@@ -83,7 +84,7 @@ impl Gateway {
         wait_until("the gateway listens", || {
             assert!(gateway.process.try_wait().unwrap().is_none(), "it exited: {}", gateway.log());
             let log = gateway.log();
-            let line = log.lines().find(|line| line.contains("listening")).unwrap_or_default();
+            let line = log.lines().find(|line| line.contains("admin_listen")).unwrap_or_default();
             let addresses = line.split("127.0.0.1:").skip(1);
             ports =
                 addresses.flat_map(|rest| rest.split(['"', ' ']).next()?.parse().ok()).collect();
@@ -108,6 +109,20 @@ impl Gateway {
 
     pub fn wait_until_ready(&self) {
         wait_until("the gateway is ready", || self.admin("GET", "/readyz").status == 200);
+    }
+
+    /// The `change_log` part of `/stats`.
+    pub fn change_log(&self) -> Value {
+        self.admin("GET", "/stats").json()["change_log"].take()
+    }
+
+    /// Waits until every commit made before this call has been invalidated.
+    pub fn catch_up(&self) {
+        let committed = Instant::now();
+        wait_until("the change log has caught up", || {
+            let age = committed.elapsed().as_secs_f64();
+            self.change_log()["lag_seconds"].as_f64().is_some_and(|lag| lag < age)
+        });
     }
 
     pub fn log(&self) -> String {
@@ -138,8 +153,13 @@ impl Gateway {
     }
 
     pub fn send_sigterm(&self) {
+        self.signal("-TERM");
+    }
+
+    /// Such as `-STOP`.
+    pub fn signal(&self, signal: &str) {
         let pid = self.process.id().to_string();
-        assert!(Command::new("kill").args(["-TERM", &pid]).status().unwrap().success());
+        assert!(Command::new("kill").args([signal, &pid]).status().unwrap().success());
     }
 
     pub fn wait_for_exit(&mut self) -> ExitStatus {

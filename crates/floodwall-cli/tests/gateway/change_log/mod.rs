@@ -1,0 +1,1 @@
+//! Commits by another client reach the cache with no `DELETE`.
