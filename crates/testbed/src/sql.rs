@@ -103,6 +103,13 @@ impl MariaDb {
         Self::start_from(mariadb_with_accounts, options)
     }
 
+    /// With accounts and a row binlog. `options` come last, so they can override that.
+    pub fn start_with_binlog(options: &[&str]) -> Self {
+        let binlog =
+            ["--log-bin=binlog", "--binlog-format=ROW", "--server-id=1", "--sync-binlog=0"];
+        Self::start_with_options(binlog.iter().chain(options).map(ToString::to_string).collect())
+    }
+
     fn start_from(mariadb_server: fn(&Path) -> Command, options: Vec<String>) -> Self {
         Self(Server::start("ready for connections", move |port, dir| {
             let mut command = match mysql_tool("mysqld") {
