@@ -4,6 +4,7 @@
 mod catalog;
 mod event;
 mod followed;
+mod listener;
 mod log;
 mod rule;
 mod rules;
