@@ -21,11 +21,33 @@ const NOBODY: u32 = 65534;
 pub struct Postgres(Server);
 
 impl Postgres {
+    /// It has `wal_level = logical`, in a file, so that `ALTER SYSTEM` can change it.
     pub fn start() -> Self {
-        Self(Server::start("database system is ready to accept connections", |port, dir| {
+        Self::start_from("database system is ready to accept connections", |dir| {
+            let options = "--no-sync --auth=trust --username=test --encoding=UTF8 --locale=C";
+            run(postgres_tool("initdb", dir).args(options.split(' ')), "");
+            let file = dir.join("data/postgresql.conf");
+            let settings = fs::read_to_string(&file).expect("read the settings");
+            fs::write(file, settings + "wal_level = logical\n").expect("write the settings");
+        })
+    }
+
+    /// A streaming replica of this server. `SELECT pg_wal_replay_pause()` there makes it lag.
+    pub fn start_replica(&self) -> Self {
+        let primary = self.url();
+        Self::start_from("database system is ready to accept read", move |dir| {
+            let options = ["--no-sync", "--checkpoint=fast", "-R", "-d", &primary];
+            run(postgres_tool("pg_basebackup", dir).args(options), "");
+        })
+    }
+
+    fn start_from(
+        ready_line: &'static str,
+        install: impl Fn(&Path) + Send + Sync + 'static,
+    ) -> Self {
+        Self(Server::start(ready_line, move |port, dir| {
             if !dir.join("data").exists() {
-                let options = "--no-sync --auth=trust --username=test --encoding=UTF8 --locale=C";
-                run(postgres_tool("initdb", dir).args(options.split(' ')), "");
+                install(dir);
             }
             let mut command = postgres_tool("postgres", dir);
             command.args(["-h", "127.0.0.1", "-p", &port.to_string(), "-k", ".", "-F"]);
