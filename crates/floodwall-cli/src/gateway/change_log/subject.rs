@@ -1,7 +1,5 @@
 //! A cache that follows the log, as far as its config describes it.
 
-use serde::Deserialize;
-
 use crate::gateway::{key::KeyShape, sql::Dialect};
 
 #[derive(Clone, Debug)]
@@ -17,7 +15,7 @@ pub struct Subject {
 }
 
 /// A table that the cache reads in a way that no query shows.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Dependency {
     /// As a query would write it.
     pub table: String,

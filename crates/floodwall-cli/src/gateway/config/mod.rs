@@ -1,5 +1,6 @@
 //! The config file's keys, and the rules that tie them together.
 
+mod change_log;
 mod document;
 mod forms;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use floodwall::{
 use serde::Deserialize;
 
 use self::{
+    change_log::{DependsOn, LogConfig, LogSwitch},
     document::{Places, has_key},
     forms::{Address, ColumnNames, FilterSwitch, HostName, Size, Span},
 };
@@ -173,6 +175,8 @@ table! {
         pub scan_timeout: Option<Span>,
         #[serde(default)]
         pub numeric_booleans: bool,
+        #[serde(default)]
+        pub change_log: LogSwitch,
     }
     passed to FloodwallBuilder {
         max_concurrent_loads: u16,
@@ -193,14 +197,17 @@ table! {
         pub key: KeyShape,
         pub rows: Option<Rows>,
         pub batch_query: Option<String>,
-    pub batch_key: Option<ColumnNames>,
-    pub keys_query: Option<String>,
+        pub batch_key: Option<ColumnNames>,
+        pub keys_query: Option<String>,
         #[serde(default)]
         pub warm: bool,
         #[serde(default)]
         pub bloom_filter: FilterSwitch,
         #[serde(default)]
         pub tags: Vec<String>,
+        pub change_log: Option<bool>,
+        #[serde(default)]
+        pub depends_on: Vec<DependsOn>,
         #[serde(default)]
         pub schema_version: u32,
         pub max_result_bytes: Option<Size>,
@@ -236,6 +243,8 @@ pub enum Rows {
 fn home_of(key: &str) -> Option<&'static str> {
     let homes = [
         (has_key::<Config>(key), "above the first [table]"),
+        (key == "change_log", "under [database]"),
+        (has_key::<LogConfig>(key) && key != "url", "in change_log = { ... }, under [database]"),
         (has_key::<CacheConfig>(key), "under a [cache.NAME]"),
         (
             has_key::<DatabaseConfig>(key) && has_key::<RedisConfig>(key),
@@ -330,14 +339,62 @@ impl Config {
             (scan_timeout.is_none_or(is_timeout), "`scan_timeout` must be from 100 ms to a day"),
         ];
         self.require(&["database"], &rules)?;
+        self.check_change_log()?;
         self.cache.iter().try_for_each(|(name, cache)| self.check_cache(name, cache))
+    }
+
+    /// Whether commits invalidate this cache.
+    pub fn follows(&self, cache: &CacheConfig) -> bool {
+        let has_tables = cache.query.is_some() || !cache.depends_on.is_empty();
+        self.database.change_log.0.is_some() && has_tables && cache.change_log != Some(false)
+    }
+
+    fn check_change_log(&self) -> Result<()> {
+        let Some(log) = &self.database.change_log.0 else { return Ok(()) };
+        let needs_url = "`change_log` follows the database that loads read; add its `url`";
+        self.require(&["database"], &[(self.database.url.is_some(), needs_url)])?;
+        let rules = [
+            (
+                (2.0..=86_400.0).contains(&log.max_lag.0.as_secs_f64()),
+                "`max_lag` must be from 2 s to a day",
+            ),
+            (
+                (1..=63).contains(&log.publication.len()) && !log.publication.contains('\0'),
+                "`publication` must be a name of 1 to 63 bytes",
+            ),
+        ];
+        self.require(&["database", "change_log"], &rules)
     }
 
     fn check_cache(&self, name: &str, cache: &CacheConfig) -> Result<()> {
         let (is_sql, has_keys) = (cache.query.is_some(), cache.keys_query.is_some());
+        let (has_log, has_dependencies) =
+            (self.database.change_log.0.is_some(), !cache.depends_on.is_empty());
+        let fits_key =
+            |table: &DependsOn| [0, cache.key.len()].contains(&table.key_columns().len());
         let rules = [
             (!matches!(name, "." | ".."), "a URL cannot hold this name; rename the cache"),
-            (is_sql || cache.origin.is_some(), "add a `query` or an `origin`"),
+            (is_sql || cache.origin.is_some() || has_dependencies, "add a `query` or an `origin`"),
+            (
+                has_log || !has_dependencies,
+                "`depends_on` does nothing by itself; add change_log = true under [database]",
+            ),
+            (
+                has_log || cache.change_log != Some(true),
+                "`change_log` is switched on under [database]; move it there",
+            ),
+            (
+                is_sql || has_dependencies || cache.change_log != Some(true),
+                "`change_log` cannot tell which tables an origin reads; list them in depends_on",
+            ),
+            (
+                !has_dependencies || cache.change_log != Some(false),
+                "`depends_on` does nothing beside change_log = false; drop one",
+            ),
+            (
+                cache.depends_on.iter().all(fits_key),
+                "`depends_on` must give one column for each part of the key, in the same order, or no key",
+            ),
             (!is_sql || cache.origin.is_none(), "`origin` takes the place of `query`; drop one"),
             (
                 !is_sql || self.database.url.is_some(),
@@ -358,11 +415,11 @@ impl Config {
             ),
             (is_sql || cache.rows.is_none(), "`rows` goes with a query, not an origin; drop it"),
             (
-                !is_sql || cache.origin_headers.is_empty(),
+                cache.origin.is_some() || cache.origin_headers.is_empty(),
                 "`origin_headers` needs an origin; drop it",
             ),
             (
-                !is_sql || !cache.ignore_cache_control,
+                cache.origin.is_some() || !cache.ignore_cache_control,
                 "`ignore_cache_control` needs an origin; drop it",
             ),
             (has_keys || !cache.warm, "`warm` needs the keys to load; add a `keys_query`"),

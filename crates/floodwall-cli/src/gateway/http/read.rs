@@ -51,7 +51,11 @@ impl Routes for Reads {
             .any(|directive| directive.eq_ignore_ascii_case(b"only-if-cached"));
         let trace = match endpoint.source {
             Source::Origin(_) => Trace::of(&request.headers),
-            _ => None,
+            Source::Sql(_) => None,
+            Source::Library => {
+                let detail = "this cache has no query or origin; only the library reads it";
+                return Err(Problem::unknown_route(detail));
+            }
         };
         // The rarer paths are boxed, so that a hit does not carry their futures around.
         let Some(key) = key else {

@@ -32,6 +32,8 @@ use super::{
 pub enum Source {
     Sql(Arc<Sql>),
     Origin(Arc<Origin>),
+    /// A Rust service loads it, and the gateway only invalidates it.
+    Library,
 }
 
 impl Source {
@@ -40,6 +42,7 @@ impl Source {
         match self {
             Self::Sql(sql) => sql.check_key(key),
             Self::Origin(origin) => origin.check_key(key),
+            Self::Library => Ok(()),
         }
     }
 
@@ -48,6 +51,7 @@ impl Source {
         match self {
             Self::Sql(sql) => sql.load(key).await,
             Self::Origin(origin) => origin.load(key).await,
+            Self::Library => anyhow::bail!("the cache has no query or origin to load from"),
         }
     }
 
@@ -55,7 +59,7 @@ impl Source {
     pub async fn load_many(&self, keys: &[RowKey]) -> Result<Vec<(RowKey, Value)>> {
         match self {
             Self::Sql(sql) => sql.load_many(keys).await,
-            Self::Origin(_) => Ok(Vec::new()),
+            Self::Origin(_) | Self::Library => Ok(Vec::new()),
         }
     }
 
@@ -82,6 +86,7 @@ impl Source {
             Self::Origin(origin) => {
                 origin.check().await.map(|()| None).map_err(Fault::of("origin"))
             }
+            Self::Library => Ok(None),
         }
     }
 
@@ -91,6 +96,7 @@ impl Source {
             Self::Origin(origin) => {
                 Identity { present: origin.identity(), former: origin.identity() }
             }
+            Self::Library => Identity { present: String::new(), former: String::new() },
         }
     }
 }

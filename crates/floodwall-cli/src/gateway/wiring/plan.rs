@@ -1,0 +1,146 @@
+//! From one `[cache.NAME]` table to an endpoint.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use floodwall::{Floodwall, defaults};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    role::Role,
+    wall::{budget, checks_local_sizes},
+};
+use crate::gateway::{
+    config::{CacheConfig, Config, Rows},
+    database::Database,
+    endpoint::Endpoint,
+    key::{KeyShape, RowKey},
+    loader::Loader,
+    source::{BatchSpec, Fault, Origin, OriginSpec, Source, Sql, SqlSpec},
+    template::Template,
+    trace::TRACE,
+    value::{Value, ValueCodec},
+};
+
+const DEFAULT_RESULT_BYTES: usize = 16 << 20;
+
+pub struct Plan<'a> {
+    pub config: &'a Config,
+    pub name: &'a str,
+    pub settings: &'a CacheConfig,
+    pub key: &'a KeyShape,
+    pub role: Role,
+}
+
+impl Plan<'_> {
+    pub fn build(&self, wall: &Floodwall, database: Option<&Database>) -> Result<Endpoint> {
+        let Self { config, name, settings, key, role } = *self;
+        let source = self.source(database).map_err(|Fault { setting, cause, .. }| {
+            config.fault(&["cache", name, setting], cause)
+        })?;
+        let tags = settings.tags.iter().map(|tag| Template::parse(tag, key));
+        let tags = tags
+            .collect::<Result<Vec<_>>>()
+            .map_err(|error| config.fault(&["cache", name, "tags"], error))?;
+
+        let (version, former) = self.versions(&source);
+        let mut builder = wall.cache(name).codec(ValueCodec);
+        builder = builder.schema_version(version).former_schema_version(former);
+        builder = builder.ttl_from(|_, value: &Value| value.lifetime);
+        builder = builder.absent_if(|value| value.is_absence);
+        if settings.origin.is_some() {
+            // An origin may read another cache through the gateway, and must find a permit there.
+            let loads = settings.max_concurrent_loads.unwrap_or(budget(config));
+            builder = builder.own_budget(loads).carry(&TRACE);
+            builder = builder.never_stale_if(|value| value.never_stale);
+        }
+        builder = settings.pass_to(builder);
+        if let Some(size) = settings.local_max_bytes.filter(|_| checks_local_sizes(config, role)) {
+            builder = builder.local_max_bytes(size.into());
+        }
+        if !tags.is_empty() {
+            let tags = tags.clone();
+            builder = builder.tags(move |key: &RowKey| {
+                tags.iter().map(|tag| tag.fill(|part| key.part_text(part))).collect::<Vec<_>>()
+            });
+        }
+        if let Some(filter) = settings.bloom_filter.0 {
+            let filter = if role == Role::Server { filter } else { filter.built_elsewhere() };
+            let keys = if let Source::Sql(sql) = &source { sql.keys_identity() } else { None };
+            let filter = filter.keys_version(xxh3_64(keys.unwrap_or_default().as_bytes()) as u32);
+            builder = builder.bloom_filter_with(filter, source.clone(), Source::keys);
+        }
+        let (one, has_batch_query) =
+            (Loader::new(name, source.clone()), settings.batch_query.is_some());
+        let cache = if has_batch_query {
+            let (many, builder) = (one.clone(), builder.partial_batches());
+            builder
+                .loaders(move |key| one.clone().load(key), move |keys| many.clone().load_many(keys))
+        } else {
+            builder.loader_with(one, Loader::load)
+        };
+        let cache = cache.map_err(|error| config.fault(&["cache", name], error))?;
+        Ok(Endpoint {
+            cache,
+            source,
+            shape: key.clone(),
+            empty_list: self.has_many_rows().then(|| Value::json("[]".into())),
+            tags,
+            has_batch_query,
+            max_batch_keys: settings.max_batch_keys.unwrap_or(defaults::MAX_BATCH_KEYS),
+            max_result_bytes: self.max_result_bytes(),
+        })
+    }
+
+    fn max_result_bytes(&self) -> usize {
+        self.settings.max_result_bytes.map_or(DEFAULT_RESULT_BYTES, Into::into)
+    }
+
+    fn has_many_rows(&self) -> bool {
+        self.settings.rows == Some(Rows::Many)
+    }
+
+    fn source(&self, database: Option<&Database>) -> Result<Source, Fault> {
+        let CacheConfig { query, keys_query, origin, key, .. } = self.settings;
+        let max_result_bytes = self.max_result_bytes();
+        let Some((query, database)) = query.as_deref().zip(database) else {
+            let Some(url) = origin else { return Ok(Source::Library) };
+            let origin = Origin::new(OriginSpec {
+                url,
+                headers: &self.settings.origin_headers,
+                ignore_cache_control: self.settings.ignore_cache_control,
+                key,
+                max_result_bytes,
+            })?;
+            return Ok(Source::Origin(origin.into()));
+        };
+        let batch = self.settings.batch_query.as_deref().zip(self.settings.batch_key.as_ref());
+        let spec = SqlSpec {
+            cache: self.name,
+            query,
+            keys_query: keys_query.as_deref(),
+            batch: batch.map(|(query, key)| BatchSpec { query, key_columns: key.as_slice() }),
+            has_filter: self.settings.bloom_filter.0.is_some(),
+            many_rows: self.has_many_rows(),
+            key: self.key,
+            max_result_bytes,
+            max_concurrent_loads: self.settings.max_concurrent_loads,
+            keeps_first_scan: self.settings.warm && self.role == Role::Server,
+        };
+        Ok(Source::Sql(Sql::new(database, spec)?.into()))
+    }
+
+    /// The present one and the former. An entry records its tags, so they are part of its shape.
+    fn versions(&self, source: &Source) -> (u32, u32) {
+        let CacheConfig { schema_version, key, tags, .. } = self.settings;
+        let hash = |tags: Vec<&String>, identity: String| {
+            let shape = serde_json::json!([schema_version, key.types(), tags, identity]);
+            xxh3_64(shape.to_string().as_bytes()) as u32
+        };
+        let (identity, sorted) = (source.identity(), BTreeSet::from_iter(tags));
+        (
+            hash(Vec::from_iter(sorted), identity.present),
+            hash(Vec::from_iter(tags), identity.former),
+        )
+    }
+}
