@@ -1,6 +1,9 @@
 //! A SQLite file.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::Metadata,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -72,4 +75,12 @@ impl Target {
             }
         })
     }
+}
+
+/// Tells a file from a new one that is renamed over it.
+pub fn file_id(file: &Metadata) -> Option<u64> {
+    #[cfg(unix)]
+    return Some(std::os::unix::fs::MetadataExt::ino(file));
+    #[cfg(not(unix))]
+    None
 }

@@ -22,7 +22,10 @@ use super::{
     request::{Argument, ColumnKind, Description, Request, Sink},
     row::{Cell, Columns},
 };
-use crate::gateway::connect::{NoConnection, Reason, sqlite::Target};
+use crate::gateway::connect::{
+    NoConnection, Reason,
+    sqlite::{Target, file_id},
+};
 
 const STEPS_BETWEEN_CLOCK_READS: i32 = 1000;
 
@@ -55,17 +58,8 @@ impl Driver {
         spawn_blocking(open).await.map_err(|error| failure(error.to_string()))?
     }
 
-    /// A new file may be renamed over the old one.
     fn file(&self) -> Option<u64> {
-        #[cfg(unix)]
-        return self
-            .target
-            .path()
-            .metadata()
-            .ok()
-            .map(|file| std::os::unix::fs::MetadataExt::ino(&file));
-        #[cfg(not(unix))]
-        None
+        file_id(&self.target.path().metadata().ok()?)
     }
 }
 
