@@ -5,9 +5,13 @@
 use crate::{
     defaults::MAX_TAG_BYTES,
     error::{Error, ErrorKind},
-    family::other_forms,
+    family::{folded_forms, other_forms},
     key::{Name, name_of},
 };
+use xxhash_rust::xxh3::xxh3_128;
+
+/// A longer group is named by its hash.
+const MAX_GROUP_BYTES: usize = 256;
 
 /// `fw:<namespace>:`, the start of every name.
 #[derive(Clone)]
@@ -23,6 +27,8 @@ pub(crate) enum Named<'a> {
     ClearTag,
     /// The tag that the spellings of one key carry.
     Family { cache: &'a [u8] },
+    /// The tag that a group of one cache's keys carry.
+    Group { cache: &'a [u8] },
     /// A page of a cache's Bloom filter.
     Page { cache: &'a [u8], index: u8 },
 }
@@ -59,6 +65,16 @@ impl Namespace {
     /// Carried by the keys of `cache` that fold to `form` and are spelled otherwise.
     pub fn family(&self, cache: &str, form: &[u8]) -> Name {
         Name::from_vec([self.0.as_bytes(), b"#family:", cache.as_bytes(), b":", form].concat())
+    }
+
+    /// The tags of a group of `cache`, one for each folded form of its name.
+    pub fn group(&self, cache: &str, group: &str) -> impl Iterator<Item = Name> {
+        folded_forms(group.as_bytes()).into_iter().map(move |mut form| {
+            if form.len() > MAX_GROUP_BYTES {
+                form = format!("{:032x}", xxh3_128(&form)).as_bytes().into();
+            }
+            Name::from_vec([self.0.as_bytes(), b"#group:", cache.as_bytes(), b":", &form].concat())
+        })
     }
 
     /// Carried by every tagged entry, so that an overflow of queued tags can become one `DEL`.
@@ -101,6 +117,9 @@ impl Namespace {
         }
         if let Some(family) = rest.strip_prefix(b"#family:") {
             return Some(Named::Family { cache: family.split(|&byte| byte == b':').next()? });
+        }
+        if let Some(group) = rest.strip_prefix(b"#group:") {
+            return Some(Named::Group { cache: group.split(|&byte| byte == b':').next()? });
         }
         Some(match rest.iter().position(|&byte| byte == b':') {
             _ if rest.starts_with(b"#") => Named::Tag,

@@ -36,6 +36,7 @@ struct Draft<K, V> {
     policy: Policy,
     loaders: Loaders<K, V>,
     tags_of: Of<K, Vec<String>>,
+    groups_of: Of<K, Vec<String>>,
     weigher: Of<V, usize>,
     never_stale: Of<V, bool>,
     filter: Option<(BloomFilter, Box<dyn KeySource>)>,
@@ -50,12 +51,19 @@ impl<K, V> CacheBuilder<K, V> {
             name: name.into(),
             loaders: Loaders::default(),
             tags_of: None,
+            groups_of: None,
             weigher: None,
             never_stale: None,
             filter: None,
         };
         Self { draft, codec: MessagePack }
     }
+}
+
+fn as_names<K, Names: IntoIterator<Item: Into<String>>>(
+    of: impl Fn(&K) -> Names + Send + Sync + 'static,
+) -> Of<K, Vec<String>> {
+    Some(Box::new(move |key| of(key).into_iter().map(Into::into).collect()))
 }
 
 macro_rules! setters {
@@ -138,8 +146,18 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static, C> CacheB
         mut self,
         tags_of: impl Fn(&K) -> Tags + Send + Sync + 'static,
     ) -> Self {
-        self.draft.tags_of =
-            Some(Box::new(move |key| tags_of(key).into_iter().map(Into::into).collect()));
+        self.draft.tags_of = as_names(tags_of);
+        self
+    }
+
+    /// Puts each key in up to 64 groups for [`Changes::group`](crate::Changes::group). A group is a
+    /// tag of this cache alone, and can be used beside a Bloom filter. Raise `schema_version` when
+    /// this function changes.
+    pub fn groups<Groups: IntoIterator<Item: Into<String>>>(
+        mut self,
+        groups_of: impl Fn(&K) -> Groups + Send + Sync + 'static,
+    ) -> Self {
+        self.draft.groups_of = as_names(groups_of);
         self
     }
 
@@ -273,10 +291,20 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static, C: Codec<
         policy.schema.codec = self.codec.id();
         self.check().map_err(|why| Error::config(format!("cache `{}`: {why}", self.draft.name)))?;
 
-        let Draft { resources, name, policy, loaders, tags_of, weigher, never_stale, filter } =
-            self.draft;
+        let Draft {
+            resources,
+            name,
+            policy,
+            loaders,
+            tags_of,
+            groups_of,
+            weigher,
+            never_stale,
+            filter,
+        } = self.draft;
         let Resources { store, budgets, fleet, outage, lifecycle, bin, .. } = &*resources;
-        let cache = Arc::new(Context::new(store.clone(), name, policy, tags_of.is_some()));
+        let has_tags = tags_of.is_some() || groups_of.is_some();
+        let cache = Arc::new(Context::new(store.clone(), name, policy, has_tags));
         let is_counted = cache.policy.own_budget.is_none();
         if is_counted {
             fleet.allow_for(cache.policy.load_timeout);
@@ -296,8 +324,17 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static, C: Codec<
         store.coherence.register::<(K, V)>(&cache.name, Arc::downgrade(&flights) as _)?;
         copies.local.enrol(Arc::downgrade(&copies) as _);
         let (tasks_started, stop) = (Once::new(), lifecycle.stop.child_token().drop_guard());
-        let reader =
-            Reader { cache, copies, filter, flights, tags_of, resources, tasks_started, stop };
+        let reader = Reader {
+            cache,
+            copies,
+            filter,
+            flights,
+            tags_of,
+            groups_of,
+            resources,
+            tasks_started,
+            stop,
+        };
         reader.start_tasks();
         Ok(Cache { copies: reader.copies.clone(), reader: reader.into() })
     }

@@ -79,6 +79,13 @@ impl Changes {
         self.with(names)
     }
 
+    /// Adds every entry in one of a cache's [`groups`](crate::CacheBuilder::groups), in any spelling.
+    /// Its Bloom filter lets the group's keys through from then on, as their rows may be new.
+    pub fn group<K, V>(self, cache: &Cache<K, V>, group: impl AsRef<str>) -> Self {
+        let names = self.keys_of(cache).map(|keys| keys.group_tags(group.as_ref()));
+        self.with(names)
+    }
+
     /// Adds every entry of a cache.
     pub fn clear<K, V>(self, cache: &Cache<K, V>) -> Self {
         let names = self.keys_of(cache).map(|keys| [keys.clear_tag.clone()]);

@@ -258,6 +258,11 @@ impl<K, V> Cache<K, V> {
     pub fn name(&self) -> &str {
         &self.reader.cache.name
     }
+
+    /// Whether the key is within `max_key_bytes`. A longer one has no entry.
+    pub fn accepts<Q: Key + ToOwned<Owned = K> + ?Sized>(&self, key: &Q) -> bool {
+        self.reader.cache.keys.accepts(key)
+    }
 }
 
 impl<K, V> Clone for Cache<K, V> {

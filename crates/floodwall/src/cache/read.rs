@@ -65,6 +65,7 @@ pub(super) struct Reader<K, V> {
     pub filter: Option<Arc<Filter>>,
     pub flights: Arc<Flights<K, V>>,
     pub tags_of: Of<K, Vec<String>>,
+    pub groups_of: Of<K, Vec<String>>,
     pub resources: Arc<Resources>,
     pub tasks_started: Once,
     /// Ends the cache's own tasks when its last handle is gone.
@@ -290,7 +291,8 @@ impl<K: CacheKey, V: CacheValue> Reader<K, V> {
     }
 
     pub fn address(&self, key: &K) -> Result<Address, Error> {
-        self.cache.keys.address(key, || self.tags_of.as_ref().map_or_else(Vec::new, |of| of(key)))
+        let names = |of: &Of<K, Vec<String>>| of.as_ref().map_or_else(Vec::new, |of| of(key));
+        self.cache.keys.address(key, || names(&self.tags_of), || names(&self.groups_of))
     }
 
     pub fn ensure_open(&self) -> Result<(), Error> {

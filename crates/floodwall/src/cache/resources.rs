@@ -1,7 +1,7 @@
 //! What all the caches of a `Floodwall` share.
 
 use crate::{
-    budget::Budgets,
+    budget::{Budgets, Lane},
     fleet::Fleet,
     flight::Outage,
     lifecycle::{Lifecycle, spawn_until},
@@ -10,13 +10,15 @@ use crate::{
     store::Store,
 };
 use std::{
-    sync::{Arc, Once},
+    sync::{Arc, Once, OnceLock},
     time::Duration,
 };
 
 pub(crate) struct Resources {
     pub store: Arc<Store>,
     pub budgets: Arc<Budgets>,
+    /// The way of urgent queries into the common budget.
+    pub urgent: OnceLock<Arc<Lane>>,
     pub fleet: Arc<Fleet>,
     pub outage: Arc<Outage>,
     pub lifecycle: Arc<Lifecycle>,

@@ -37,6 +37,8 @@ pub(crate) trait AnyCache: Send + Sync {
     fn entry_changed(&self, name: &[u8], key: &[u8], news: News);
     /// Whether the key has a flight, or a trusted copy that was loaded without Redis.
     fn is_in_use(&self, name: &[u8], key: &[u8]) -> bool;
+    /// This process invalidated the group that has this tag.
+    fn group_invalidated(&self, name: &[u8]);
     fn page_changed(&self, index: u8);
     /// The `clear` tag and the filter's pages, which share a slot.
     fn shared_names(&self) -> Vec<Name>;
@@ -155,6 +157,12 @@ impl Coherence {
             }
             Some(Named::Page { cache, index }) => {
                 self.cache(cache).inspect(|cache| cache.page_changed(index));
+            }
+            Some(Named::Group { cache }) => {
+                if news == News::Invalidation {
+                    self.cache(cache).inspect(|cache| cache.group_invalidated(name));
+                }
+                self.tags.revoke(name, news)
             }
             Some(Named::Tag | Named::ClearTag | Named::Family { .. }) => {
                 if news == News::Invalidation {

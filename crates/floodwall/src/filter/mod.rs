@@ -145,14 +145,14 @@ impl Filter {
     /// Whether the key surely has no row, going by local copies of its pages.
     pub fn rules_out_locally(&self, address: &Address) -> bool {
         let excluded = |hash: KeyHash| self.excludes(self.pages.copied(hash.page.into()), hash);
-        let verdict = async { KeyHash::of_family(address.text(), &address.forms).all(excluded) };
+        let verdict = async { address.filter_hashes().all(excluded) };
         self.pages.unless_behind(address, verdict).now_or_never() == Some(true)
     }
 
     /// The same, fetching the pages if need be.
     pub async fn rules_out(&self, address: &Address) -> bool {
         let verdict = async || {
-            for hash in KeyHash::of_family(address.text(), &address.forms) {
+            for hash in address.filter_hashes() {
                 if !self.excludes(self.pages.view(hash.page.into()).await.ok(), hash) {
                     return false;
                 }

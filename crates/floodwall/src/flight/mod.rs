@@ -183,6 +183,10 @@ impl<K: CacheKey, V: CacheValue> AnyCache for Flights<K, V> {
             || copies.any(|copy| copy.validity.is_alone() && copy.is_trusted(self.cache.now()))
     }
 
+    fn group_invalidated(&self, name: &[u8]) {
+        self.copies.pages.as_ref().inspect(|pages| pages.add(name));
+    }
+
     fn page_changed(&self, index: u8) {
         self.copies.pages.as_ref().inspect(|pages| pages.drop_copy(index));
     }

@@ -1,5 +1,6 @@
 //! From a key to the names of its entry and tags.
 
+use super::page::KeyHash;
 use crate::{
     defaults::MAX_TAGS,
     error::{Error, ErrorKind},
@@ -14,8 +15,9 @@ use smallvec::SmallVec;
 #[derive(Clone)]
 pub(crate) struct Address {
     pub name: Name,
-    /// The `clear` tag first, and last the `folded_tags` that are named after folded forms.
+    /// The `clear` tag first, then those of the `groups`, and last the `folded_tags` that are named after folded forms.
     pub(super) tags: SmallVec<[Name; 1]>,
+    groups: u16,
     folded_tags: u16,
     /// The key's folded forms, other than its own text.
     pub forms: Vec<Name>,
@@ -36,6 +38,16 @@ impl Address {
     /// The tags as they are spelled, and those that are named after folded forms.
     pub(super) fn split_tags(&self) -> (&[Name], &[Name]) {
         self.tags.split_at(self.tags.len() - usize::from(self.folded_tags))
+    }
+
+    pub(super) fn groups(&self) -> &[Name] {
+        &self.tags[1..=self.groups.into()]
+    }
+
+    /// The key may have a row if the filter has any of these.
+    pub fn filter_hashes(&self) -> impl Iterator<Item = KeyHash> {
+        let groups = self.groups().iter().map(|name| KeyHash::of(name));
+        KeyHash::of_family(self.text(), &self.forms).chain(groups)
     }
 
     pub fn local_key(&self) -> LocalKey<'_> {
@@ -65,6 +77,14 @@ impl Keyspace {
             let message = format!("a key of cache `{}` is longer than {limit} bytes; hash it, or raise `max_key_bytes`", self.cache);
             Error::new(ErrorKind::InvalidKey, message)
         })
+    }
+
+    pub fn accepts<Q: Key + ?Sized>(&self, key: &Q) -> bool {
+        spell(b"", key, self.max_key_bytes).is_some()
+    }
+
+    pub fn group_tags(&self, group: &str) -> impl Iterator<Item = Name> {
+        self.namespace.group(&self.cache, group)
     }
 
     pub(super) fn entry_of(&self, form: &[u8]) -> Name {
@@ -98,21 +118,41 @@ impl Keyspace {
         &self,
         key: &impl Key,
         tags: impl FnOnce() -> Vec<String>,
+        groups: impl FnOnce() -> Vec<String>,
     ) -> Result<Address, Error> {
         let (name, has_text) = self.spell(key)?;
         let text = &name[self.entry_prefix.len()..];
         let mut address = Address {
             forms: if has_text { other_forms(text) } else { Vec::new() },
             name,
+            groups: 0,
             folded_tags: 0,
             tags: [Name::from_slice(&self.clear_tag)].into(),
             integer: key.as_integer(),
         };
-        let tags = tags();
+        let (tags, groups) = (tags(), groups());
+        if !groups.is_empty() {
+            self.add_groups(&mut address, &groups)?;
+        }
         if !tags.is_empty() || !address.forms.is_empty() {
             self.add_tags(&mut address, tags)?;
         }
         Ok(address)
+    }
+
+    fn add_groups(&self, address: &mut Address, groups: &[String]) -> Result<(), Error> {
+        if groups.len() > MAX_TAGS {
+            let message =
+                format!("a key of cache `{}` is in more than {MAX_TAGS} groups", self.cache);
+            return Err(Error::new(ErrorKind::InvalidKey, message));
+        }
+        for name in groups.iter().flat_map(|group| self.group_tags(group)) {
+            if !address.tags.contains(&name) {
+                address.tags.push(name);
+                address.groups += 1;
+            }
+        }
+        Ok(())
     }
 
     fn add_tags(&self, address: &mut Address, mut tags: Vec<String>) -> Result<(), Error> {

@@ -5,7 +5,6 @@ use crate::{
     coherence::News,
     entry::new_token,
     key::Name,
-    names::Named,
     redis::{Answer, Unavailable},
     stats::RedisHealth,
 };
@@ -55,12 +54,10 @@ fn give_up(remote: &Remote, names: &[Name], removal: Removal) {
 async fn deliver(remote: &Remote, name: &Name, removal: Removal) -> Answer<()> {
     // The row may be new, and another process may have a filter even if this one has none.
     let announce = async {
-        let namespace = &remote.coherence.namespace;
-        let Some(Named::Entry { clear_tag, key, .. }) = namespace.parse(name) else {
+        let Some((page, bits)) = KeyHash::announced_by(&remote.coherence.namespace, name) else {
             return Ok(true);
         };
-        let hash = KeyHash::of(key);
-        remote.add_to_page(&namespace.filter(clear_tag, hash.page), hash.bits).await
+        remote.add_to_page(&page, bits).await
     };
     let (announced, removed) = tokio::join!(biased; announce, remote.remove(name, removal));
     announced.and(removed)?;

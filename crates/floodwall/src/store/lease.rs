@@ -113,7 +113,7 @@ impl Plan {
 /// Whether the tags get their full life only once there is a value. Otherwise every junk key would
 /// leave one behind: for good, or long after its own entry.
 fn prolongs_tags(cache: &Context, address: &Address) -> bool {
-    cache.policy.keeps_for_ever() || !address.forms.is_empty()
+    cache.policy.keeps_for_ever() || !address.forms.is_empty() || !address.groups().is_empty()
 }
 
 /// The right to load.

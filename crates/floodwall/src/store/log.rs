@@ -78,7 +78,9 @@ impl Log {
     fn widen(&self, name: &Name) -> Name {
         match self.namespace.parse(name) {
             Some(Named::Entry { clear_tag, .. }) => clear_tag.into(),
-            Some(Named::Family { cache }) => self.namespace.cache(&String::from_utf8_lossy(cache)),
+            Some(Named::Family { cache } | Named::Group { cache }) => {
+                self.namespace.cache(&String::from_utf8_lossy(cache))
+            }
             Some(Named::Tag) => self.namespace.all_tags(),
             _ => name.clone(),
         }

@@ -3,7 +3,12 @@
 //! A header and the bits. During a rebuild a *draft* follows: a page of the new size, which holds
 //! the keys added since the rebuild began.
 
-use crate::{clock::Micros, entry::Fields, key::Name};
+use crate::{
+    clock::Micros,
+    entry::Fields,
+    key::Name,
+    names::{Named, Namespace},
+};
 use xxhash_rust::xxh3::xxh3_128;
 
 /// Fixed, so that a process with no filter of its own can tell which page a key belongs to. A
@@ -22,6 +27,22 @@ impl KeyHash {
     pub fn of(key_text: &[u8]) -> Self {
         let hash = xxh3_128(key_text);
         Self { page: (hash >> 64) as u8, bits: (hash as u64).to_be_bytes() }
+    }
+
+    /// The page and the bits that an invalidation of `name` adds to a filter, as its rows may be new.
+    /// A group is hashed by its tag's whole name.
+    pub(super) fn announced_by(namespace: &Namespace, name: &[u8]) -> Option<(Name, [u8; 8])> {
+        let in_filter = |clear_tag: &[u8], text| {
+            let Self { page, bits } = Self::of(text);
+            Some((namespace.filter(clear_tag, page), bits))
+        };
+        match namespace.parse(name)? {
+            Named::Entry { clear_tag, key, .. } => in_filter(clear_tag, key),
+            Named::Group { cache } => {
+                in_filter(&namespace.cache(str::from_utf8(cache).ok()?), name)
+            }
+            _ => None,
+        }
     }
 
     /// A row puts all of these in the filter, and a key that finds any of them there may have a row.

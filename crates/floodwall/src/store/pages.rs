@@ -130,7 +130,7 @@ impl Pages {
         address.forms.iter().all(is_sent) && rules_out.await && remote.log.is_current(epoch)
     }
 
-    /// This process invalidated a key, whose row may be new.
+    /// This process invalidated a key or a group, whose rows may be new.
     pub fn add(&self, key_text: &[u8]) {
         let hash = KeyHash::of(key_text);
         self.cache.marks.disturb(&self.names[usize::from(hash.page)]);

@@ -180,6 +180,7 @@ impl FloodwallBuilder {
         let budgets =
             Arc::new(Budgets::new(store.clock, self.max_concurrent_loads, self.max_load_rate));
         let resources = Resources {
+            urgent: Default::default(),
             outage: Outage::new(self.when_redis_is_down, store.clone(), budgets.clone()).into(),
             fleet: Fleet::new(store.clone(), budgets.common()),
             store,

@@ -3,6 +3,7 @@
 mod builder;
 mod permit;
 mod shutdown;
+mod urgent;
 
 pub use builder::FloodwallBuilder;
 pub use permit::Permit;
@@ -82,6 +83,13 @@ impl Floodwall {
     /// `max_fleet_loads`. A process runs one such scan at a time, its Bloom filters' included.
     pub async fn scan<F: Future>(&self, query: F) -> F::Output {
         ScanPermit::run(&self.resources.fleet, query).await
+    }
+
+    /// Runs a short query, such as one that finds the keys to invalidate, on a permit of the budget
+    /// and of `max_fleet_loads`. It does not queue behind the caches' misses, but waits for a running
+    /// load to end, so give it a timeout. The query must not read a cache.
+    pub async fn urgent<F: Future>(&self, query: F) -> Result<F::Output, Error> {
+        urgent::run(&self.resources, query).await
     }
 
     /// Health, the budget and every cache's counters, in this process.

@@ -1,5 +1,6 @@
 //! A permit in the user's hands.
 
+use super::urgent;
 use crate::{fleet::ScanPermit, flight::current_permit};
 use std::{fmt, sync::Arc};
 
@@ -25,9 +26,10 @@ pub struct Permit {
 }
 
 impl Permit {
-    /// That of the loader or key scan that calls this. `None` anywhere else.
+    /// That of the loader, key scan or urgent query that calls this. `None` anywhere else.
     pub fn current() -> Option<Self> {
-        let of_load = current_permit().map(|permit| Self { _held: permit });
+        let of_load =
+            current_permit().or_else(urgent::current_permit).map(|permit| Self { _held: permit });
         of_load.or_else(|| ScanPermit::current().map(|permit| Self { _held: permit }))
     }
 }
