@@ -171,6 +171,13 @@ impl RowKey {
     }
 }
 
+/// From parts that are folded already.
+impl FromIterator<Part> for RowKey {
+    fn from_iter<Parts: IntoIterator<Item = Part>>(parts: Parts) -> Self {
+        Self(parts.into_iter().collect())
+    }
+}
+
 impl fmt::Display for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

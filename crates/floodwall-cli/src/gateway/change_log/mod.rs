@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 mod catalog;
+pub mod effects;
 mod event;
 mod followed;
 mod listener;

@@ -140,6 +140,18 @@ impl Database {
         Job { work: Vec::new(), request, entries: Vec::new(), _turn: None }.run(&self.pool).await
     }
 
+    /// Runs a statement that fills no entry, and stops it after `timeout`.
+    pub async fn ask<S: Sink>(
+        &self,
+        statement: &Arc<Statement>,
+        arguments: Vec<Argument>,
+        sink: S,
+        timeout: Duration,
+    ) -> Result<S> {
+        let request = Request { timeout, ..self.request(statement, arguments) };
+        Job { work: sink, request, entries: Vec::new(), _turn: None }.run(&self.pool).await
+    }
+
     /// Runs a statement that has no parameters, and may take long.
     pub async fn scan<S: Sink>(&self, statement: &Arc<Statement>, sink: S) -> Result<S> {
         let turn = self.scans.clone().acquire_owned().await?;

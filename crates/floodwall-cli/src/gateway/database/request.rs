@@ -11,7 +11,7 @@ use super::row::{Columns, Row};
 use crate::gateway::sql::Query;
 
 /// A value to bind.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Argument {
     Signed(i64),
     Unsigned(u64),

@@ -1,0 +1,1 @@
+//! Routing and applying, with caches in memory.
