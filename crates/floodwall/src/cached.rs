@@ -24,7 +24,7 @@ pub enum Source {
 pub struct Meta {
     /// Where it came from.
     pub source: Source,
-    /// The time from the end of its load to this read.
+    /// The time from the end of its load to this read, or from the start under `max_lag`.
     pub age: Duration,
     /// Whether it was served under `stale_while_revalidate` or `stale_if_error`.
     pub stale: bool,

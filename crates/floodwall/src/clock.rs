@@ -60,6 +60,15 @@ impl Clock {
         }
     }
 
+    /// The reading at `instant` or just before, and never one in the future.
+    pub fn at(&self, instant: std::time::Instant) -> Micros {
+        match self {
+            #[cfg(target_os = "linux")]
+            Self::Kernel => self.now() - micros(instant.elapsed()),
+            Self::Tokio(_) => self.now() - micros(tokio::time::Instant::from(instant).elapsed()),
+        }
+    }
+
     pub fn sleep_until(&self, instant: Micros) -> tokio::time::Sleep {
         tokio::time::sleep(duration(instant.saturating_sub(self.now())))
     }

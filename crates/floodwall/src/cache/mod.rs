@@ -23,7 +23,7 @@ use crate::{
 };
 use futures_util::{Stream, StreamExt};
 use read::{Reader, accept};
-use std::{fmt, future::ready, pin::Pin, sync::Arc};
+use std::{fmt, future::ready, pin::Pin, sync::Arc, time::Instant};
 use warm::warm;
 
 /// A read-through cache of `V` by `K`. Clones are cheap and share everything.
@@ -169,6 +169,15 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Cache<K, 
     /// Invalidates every entry of this cache, in constant time.
     pub async fn clear(&self) -> Result<(), Error> {
         self.changes().clear(self).invalidate().await
+    }
+
+    /// Says that every change committed before `as_of` has been invalidated, by any process. It tells
+    /// only this process. Entries that [`max_lag`](CacheBuilder::max_lag) had ended are fresh again.
+    ///
+    /// An instant before the latest one given changes nothing, and one in the future counts as now.
+    pub fn caught_up(&self, as_of: Instant) {
+        let cache = &self.reader.cache;
+        cache.lag.caught_up(cache.clock.at(as_of));
     }
 
     /// Reloads the key, and returns `Ok` once a load that began after this call has been stored,

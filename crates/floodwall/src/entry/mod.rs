@@ -30,6 +30,7 @@ pub(crate) enum State {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Times {
+    /// When its load ended, or under `max_lag` when it began.
     pub loaded_at: Micros,
     /// From here on a read starts a background load. Never after `fresh_until`.
     pub due_at: Micros,

@@ -174,6 +174,8 @@ impl Filter {
         if page.is_none_or(overfull) {
             wanted.notify_one();
         }
-        matches!(view, View::Usable(_)) && page.is_some_and(|page| !page.may_contain(hash))
+        let is_current = |page: &Page| now < cache.lag.deadline(page.built_at);
+        matches!(view, View::Usable(_))
+            && page.is_some_and(|page| is_current(page) && !page.may_contain(hash))
     }
 }

@@ -210,13 +210,25 @@ impl<K: CacheKey, V: CacheValue> Flight<K, V> {
     }
 
     fn serve(&mut self, flights: &Flights<K, V>, copy: Arc<LocalCopy<V>>, source: Source) {
-        let freshness = flights.copies.freshness(&copy, Evidence::Confirmed, flights.cache.now());
+        let (Flights { cache, copies, .. }, now) = (flights, flights.cache.now());
         self.reschedule(&copy);
+        let (unshared, private) = (copies.is_unshared(&copy), copy.is_private());
+        let answer = |freshness| {
+            Ok(Answer { copy: copy.clone(), source, stale: freshness == Freshness::Stale, private })
+        };
+        // Lag counts up to a caller's arrival, or a load that outlasts `max_lag` would answer no
+        // other process.
+        let deadline = cache.lag.deadline(copy.loaded_at);
+        if deadline <= now {
+            let by_age = copies.by_age(&copy, &copy.times(), now);
+            let accepts = |want: Want| want.accepts(by_age, unshared);
+            if self.covered.answer_arrived_before(deadline, accepts, &answer(by_age)) {
+                self.state.wait_bore_fruit();
+            }
+        }
+        let freshness = copies.freshness(&copy, Evidence::Confirmed, now);
         self.state.found_copy(freshness, self.covered.waiting());
-        let unshared = flights.copies.is_unshared(&copy);
-        let (stale, private) = (freshness == Freshness::Stale, copy.is_private());
-        let answer = Answer { copy, source, stale, private };
-        self.covered.answer(|want| want.accepts(freshness, unshared), &Ok(answer));
+        self.covered.answer(|want| want.accepts(freshness, unshared), &answer(freshness));
     }
 
     /// Ends each `refresh` for which another process has stored a load that began after it.

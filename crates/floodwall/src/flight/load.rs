@@ -13,7 +13,6 @@ use crate::{
     clock::{Micros, duration},
     error::{Error, ErrorKind},
     key::{CacheKey, CacheValue},
-    local::LocalCopy,
     stats::Count,
     store::{Claim, Filled, Loaded, NoRedis, keep_leases},
 };
@@ -23,6 +22,13 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
+
+/// When a call of the loader ran.
+#[derive(Clone, Copy)]
+struct Ran {
+    started: Micros,
+    took: Micros,
+}
 
 /// Lends the steps of a load what they need.
 pub(super) struct Loading<'a, K, V>(pub &'a Flights<K, V>);
@@ -51,7 +57,7 @@ impl<'a, K: CacheKey, V: CacheValue> Loading<'a, K, V> {
             signals.has_no_value.fetch_or(flight.covered.any(Want::is_read), SeqCst);
             signals.since_load.begin(&self.0.cache, &flight.address);
         }
-        let (loaded, took) = self.call_loader(group, &claims, permit).await;
+        let (loaded, ran) = self.call_loader(group, &claims, permit).await;
         let claims = claims.into_iter().zip(purposes);
         match loaded {
             Ok(values) => {
@@ -64,7 +70,7 @@ impl<'a, K: CacheKey, V: CacheValue> Loading<'a, K, V> {
                             flight.state.sharing = Sharing::Closed;
                             return true;
                         }
-                        self.fill(flight, claim, value, took).await;
+                        self.fill(flight, claim, value, ran).await;
                         false
                     }));
                 let mut left_out = left_out.await.into_iter();
@@ -103,7 +109,7 @@ impl<'a, K: CacheKey, V: CacheValue> Loading<'a, K, V> {
         group: &[Flight<K, V>],
         claims: &[Claim<'a>],
         permit: Arc<Permit>,
-    ) -> (Result<Vec<Option<V>>, Error>, Micros) {
+    ) -> (Result<Vec<Option<V>>, Error>, Ran) {
         let Flights { cache, loaders, lifecycle, gathering, .. } = self.0;
         let keys = group.iter().map(|flight| flight.key.clone()).collect();
         let flights = group.iter().map(|flight| flight.signals().clone()).collect();
@@ -138,7 +144,7 @@ impl<'a, K: CacheKey, V: CacheValue> Loading<'a, K, V> {
         if loaded.is_err() {
             cache.counters.add(Count::LoadError);
         }
-        (loaded, took)
+        (loaded, Ran { started, took })
     }
 
     /// Stores a loaded value wherever it is still valid, and answers.
@@ -147,7 +153,7 @@ impl<'a, K: CacheKey, V: CacheValue> Loading<'a, K, V> {
         flight: &mut Flight<K, V>,
         claim: Claim<'a>,
         row: Option<V>,
-        took: Micros,
+        Ran { started, took }: Ran,
     ) {
         let Flights { cache, copies, gate, loaders, table, .. } = self.0;
         let (address, signals) = (&*flight.address, &*flight.signals().clone());
@@ -166,10 +172,14 @@ impl<'a, K: CacheKey, V: CacheValue> Loading<'a, K, V> {
         if value.is_some() {
             times = policy.scheduled(times, claim.phase(address));
         }
+        let ended = times.loaded_at;
+        if cache.lag.is_bounded() {
+            // The load may have missed any change since it began.
+            times.loaded_at = started;
+        }
         let filled = claim.fill(entry, times, &signals.news).await;
 
-        let (key, value) = (address.local_key(), value.map(Arc::new));
-        let copy_on = |validity| LocalCopy::new(key, value, weight, times, validity);
+        let copy_on = |validity| copies.make(address, value.map(Arc::new), weight, times, validity);
         let outcome = flight.state.outcome(&filled, signals.since_load.is_invalidated());
         let unshared = matches!(filled, Filled::Alone(NoRedis::Down));
         // A read that was sent before the fill must not put the older value back.
@@ -181,7 +191,7 @@ impl<'a, K: CacheKey, V: CacheValue> Loading<'a, K, V> {
                 copies.keep_proven(address, proof, &signals.news, copy_on),
             ),
             Filled::Refused | Filled::Emptied => (None, false, copy_on(cache.validities.none())),
-            Filled::Alone(_) => (None, false, signals.since_load.keep(copies, times, copy_on)),
+            Filled::Alone(_) => (None, false, signals.since_load.keep(copies, ended, copy_on)),
         };
         if unshared && self.0.outage.is_rated() {
             self.0.hot_keys.add(&flight.key, address, signals.callers.load(SeqCst));

@@ -75,8 +75,8 @@ impl<K: CacheKey, V: CacheValue> Flights<K, V> {
         Arc::new(Self {
             schedule: Schedule::new(copies.cache.clone(), bin.clone()),
             cache: copies.cache.clone(),
+            table: Table::new(copies.cache.clock),
             copies,
-            table: Table::new(),
             loaders,
             gate,
             gathering: Gathering::new(),

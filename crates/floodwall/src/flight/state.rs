@@ -147,9 +147,13 @@ impl State {
         (1..=MAX_BLIND_LOOKS).contains(&self.blind_looks)
     }
 
+    pub fn wait_bore_fruit(&mut self) {
+        self.awaited = Awaited::Nothing;
+    }
+
     pub fn found_copy(&mut self, freshness: Freshness, waiting: Waiting) {
         if freshness.is_servable() {
-            self.awaited = Awaited::Nothing;
+            self.wait_bore_fruit();
         }
         if freshness == Freshness::Fresh {
             self.background = Background::Nothing;

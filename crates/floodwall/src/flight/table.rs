@@ -5,8 +5,14 @@ use super::{
     state::{Background, Outcome, Waiting, Want},
 };
 use crate::{
-    budget::MAX_QUEUED_KEYS, cached::Source, coherence::News, error::Error, key::Name,
-    local::LocalCopy, store::SinceLoad,
+    budget::MAX_QUEUED_KEYS,
+    cached::Source,
+    clock::{Clock, Micros},
+    coherence::News,
+    error::Error,
+    key::Name,
+    local::LocalCopy,
+    store::SinceLoad,
 };
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -33,7 +39,8 @@ impl<V> Clone for Answer<V> {
 
 /// Waiters who arrived between the same two steps of a flight, and so get the same answer.
 type Round<V> = Arc<SetOnce<Result<Answer<V>, Error>>>;
-type Rounds<V> = SmallVec<[(Want, Round<V>); 2]>;
+/// Each with when its last waiter arrived.
+type Rounds<V> = SmallVec<[(Want, Round<V>, Micros); 2]>;
 
 /// What the rest of the process can tell a flight, and see of it.
 #[derive(Default)]
@@ -76,11 +83,11 @@ impl<V> Waiters<V> {
         Self { signals, rounds: Rounds::new() }
     }
 
-    fn join(&mut self, want: Want) -> Waiter<V> {
+    fn join(&mut self, want: Want, now: Micros) -> Waiter<V> {
         let Self { signals, rounds } = self;
-        let known = rounds.iter().find(|(wanted, _)| *wanted == want).map(|(_, it)| it.clone());
-        let round = known.clone().unwrap_or_default();
-        rounds.extend(known.is_none().then(|| (want, round.clone())));
+        let known = rounds.iter().position(|(wanted, ..)| *wanted == want);
+        let round = known.map(|at| rounds.remove(at).1).unwrap_or_default();
+        rounds.push((want, round.clone(), now));
         signals.waiters.fetch_add(1, SeqCst);
         // The budget ranks flights by powers of two.
         if want != Want::Warm && (signals.callers.fetch_add(1, SeqCst) + 1).is_power_of_two() {
@@ -93,11 +100,11 @@ impl<V> Waiters<V> {
     }
 
     pub fn wants(&mut self) -> impl Iterator<Item = &mut Want> {
-        self.rounds.iter_mut().map(|(want, _)| want)
+        self.rounds.iter_mut().map(|(want, ..)| want)
     }
 
     pub fn any(&self, test: impl Fn(Want) -> bool) -> bool {
-        self.rounds.iter().any(|(want, _)| test(*want))
+        self.rounds.iter().any(|(want, ..)| test(*want))
     }
 
     pub fn waiting(&self) -> Waiting {
@@ -117,12 +124,25 @@ impl<V> Waiters<V> {
         if to(Want::Value) {
             self.signals.has_no_value.store(false, SeqCst);
         }
-        self.rounds.retain(|(want, round)| {
-            if to(*want) {
+        self.answer_arrived_before(Micros::MAX, to, outcome);
+    }
+
+    /// Returns whether it answered anyone.
+    pub fn answer_arrived_before(
+        &mut self,
+        instant: Micros,
+        to: impl Fn(Want) -> bool,
+        outcome: &Result<Answer<V>, Error>,
+    ) -> bool {
+        let before = self.rounds.len();
+        self.rounds.retain(|(want, round, arrived)| {
+            let is_answered = *arrived < instant && to(*want);
+            if is_answered {
                 let _ = round.set(outcome.clone());
             }
-            !to(*want)
+            !is_answered
         });
+        self.rounds.len() < before
     }
 }
 
@@ -131,11 +151,12 @@ pub(super) struct Table<V> {
     by_name: Mutex<HashMap<Name, Waiters<V>>>,
     /// A hint that spares a Redis hit the lock.
     any_missed: AtomicBool,
+    clock: Clock,
 }
 
 impl<V> Table<V> {
-    pub fn new() -> Self {
-        Self { by_name: Mutex::default(), any_missed: false.into() }
+    pub fn new(clock: Clock) -> Self {
+        Self { by_name: Mutex::default(), any_missed: false.into(), clock }
     }
 
     pub fn len(&self) -> usize {
@@ -163,7 +184,7 @@ impl<V> Table<V> {
             self.any_missed.store(false, SeqCst);
         }
         let flight = flights.get_mut(name).filter(|it| it.signals.has_no_value.load(SeqCst))?;
-        Some(flight.join(Want::Value))
+        Some(flight.join(Want::Value, self.clock.now()))
     }
 
     /// With the flight's signals if it is new, and so needs a task.
@@ -173,19 +194,19 @@ impl<V> Table<V> {
         want: Want,
         busy: impl FnOnce() -> Error,
     ) -> (Waiter<V>, Option<Arc<Signals>>) {
-        let mut flights = self.by_name.lock();
+        let (mut flights, now) = (self.by_name.lock(), self.clock.now());
         self.any_missed.store(true, SeqCst);
         if let Some(flight) = flights.get_mut(name) {
             let Signals { has_no_value, is_loading, .. } = &*flight.signals;
             if want == Want::ValueOrBusy && (has_no_value.load(SeqCst) || is_loading.load(SeqCst)) {
-                let waiter = Waiters::none(Arc::default()).join(want);
+                let waiter = Waiters::none(Arc::default()).join(want, now);
                 let _ = waiter.round.set(Err(busy()));
                 return (waiter, None);
             }
-            return (flight.join(want), None);
+            return (flight.join(want, now), None);
         }
         let flight = flights.entry(name.clone()).or_insert(Waiters::none(Arc::default()));
-        (flight.join(want), Some(flight.signals.clone()))
+        (flight.join(want, now), Some(flight.signals.clone()))
     }
 
     /// A flight with no waiter, unless the key has one already or there are too many.
@@ -212,7 +233,7 @@ impl<V> Table<V> {
         if let Some(arrived) = flights.get_mut(name) {
             covered.rounds.append(&mut arrived.rounds);
         }
-        covered.rounds.retain(|(_, round)| Arc::strong_count(round) > 1);
+        covered.rounds.retain(|(_, round, _)| Arc::strong_count(round) > 1);
         if covered.signals.reload_requested.swap(false, SeqCst) {
             *background = Background::Reload.max(*background);
         }

@@ -59,6 +59,7 @@ pub(crate) struct LocalCopy<V> {
     /// `None` is a remembered absence.
     pub value: Option<Arc<V>>,
     pub validity: Arc<Validity>,
+    /// Never below zero, but stored inverted in a copy that is [bound by lag](Self::bind_by_lag).
     due_at: AtomicI64,
     pub loaded_at: Micros,
     /// Reads since the eviction queues last looked, up to 3.
@@ -91,7 +92,7 @@ impl<V> LocalCopy<V> {
             value,
             validity,
             loaded_at: times.loaded_at,
-            due_at: times.due_at.into(),
+            due_at: times.due_at.max(0).into(),
             fresh_until: times.fresh_until,
             value_bytes: value_bytes.try_into().unwrap_or(u32::MAX),
             uses: 0.into(),
@@ -111,7 +112,10 @@ impl<V> LocalCopy<V> {
 
     /// The same value on another validity.
     pub fn resting_on(&self, validity: Arc<Validity>) -> Arc<Self> {
-        Self::new(self.key(), self.value.clone(), self.value_bytes as usize, self.times(), validity)
+        let (value, bytes) = (self.value.clone(), self.value_bytes as usize);
+        let copy = Self::new(self.key(), value, bytes, self.times(), validity);
+        copy.due_at.store(self.due_at.load(Relaxed), Relaxed);
+        copy
     }
 
     #[inline]
@@ -123,9 +127,23 @@ impl<V> LocalCopy<V> {
         }
     }
 
+    /// For a new copy in a cache with `max_lag`. It fails the test that a plain hit makes anyway, so
+    /// other caches' hits need no test for lag.
+    pub fn bind_by_lag(&self) {
+        self.due_at.store(!self.due_at(), Relaxed);
+    }
+
+    /// When it is due as a plain copy, and as one that is bound by lag. The wrong one is long past.
+    #[inline(always)]
+    pub fn due_at_by_kind(&self) -> (Micros, Micros) {
+        let stored = self.due_at.load(Relaxed);
+        (stored, !stored)
+    }
+
     #[inline]
     pub fn due_at(&self) -> Micros {
-        self.due_at.load(Relaxed)
+        let (plain, bound) = self.due_at_by_kind();
+        plain.max(bound)
     }
 
     pub fn times(&self) -> Times {
@@ -133,7 +151,7 @@ impl<V> LocalCopy<V> {
     }
 
     pub fn mark_due(&self) {
-        self.due_at.store(Micros::MIN, Relaxed);
+        self.due_at.store(0, Relaxed);
     }
 
     /// True for one reader every [`REFRESH_RETRY`], so that the others skip the flights' lock.

@@ -1,7 +1,9 @@
 //! A cache's settings, and the freshness decisions that follow from them. All pure.
 
+mod lag;
 mod settings;
 
+pub(crate) use lag::Lag;
 pub(crate) use settings::{DEFAULT_TIER_BYTES, Policy, cache_settings, check};
 
 use crate::{
@@ -105,7 +107,9 @@ impl Policy {
         // The writer may have had a longer TTL than ours.
         let absent = header.state == State::Absent;
         let loaded_at = header.times.loaded_at.min(now);
-        let fresh_until = header.times.fresh_until.min(loaded_at + self.ttl_of(absent));
+        // Under `max_lag` the header has the start of the load, and the TTL counts from its end.
+        let ended = self.max_lag.map_or(loaded_at, |_| now.min(loaded_at + self.load_timeout));
+        let fresh_until = header.times.fresh_until.min(ended + self.ttl_of(absent));
         let times = Times { loaded_at, due_at: header.times.due_at.min(fresh_until), fresh_until };
         match (header.state, self.freshness(&times, absent, now)) {
             (State::Unstorable, Freshness::Fresh) => Verdict::Foreign,

@@ -27,6 +27,10 @@ macro_rules! cache_settings {
             stale_if_error(window: Duration) -> Micros = micros(window), or 0;
             /// How long a caller waits for a load before `stale_if_error` applies. Default: 1 s.
             soft_timeout(timeout: Duration) -> Micros = micros(timeout), or SECOND;
+            /// For a cache that follows a feed of changes. A value, an absence or the filter's "no" is
+            /// fresh only this long after the later of [`caught_up`](crate::Cache::caught_up) and the
+            /// start of its load or scan. After that it is as if past its `ttl`. Default: off.
+            max_lag(lag: Duration) -> Option<Micros> = Some(micros(lag)), or None;
             /// Whether a read shortly before expiry reloads in the background. Default: on.
             refresh_ahead(on: bool) -> bool = on, or true;
             /// Reloads warmed and recently read keys at this interval, once for the whole fleet.
@@ -86,6 +90,10 @@ pub(crate) fn check(policy: &Policy) -> Result<(), Error> {
     require(is_share, "`jitter` is a share of the TTL from 0 to below 1, such as 0.1")?;
     require(policy.load_timeout >= MILLISECOND, "`load_timeout` must be at least 1 ms")?;
     require(policy.wait_timeout >= MILLISECOND, "`wait_timeout` must be at least 1 ms")?;
+    require(
+        policy.max_lag.is_none_or(|lag| lag >= MILLISECOND),
+        "`max_lag` must be at least 1 ms",
+    )?;
     let in_time = policy.stale_if_error == 0 || policy.soft_timeout < policy.wait_timeout;
     require(in_time, "`stale_if_error` needs a `soft_timeout` shorter than `wait_timeout`")?;
     let intervals = 10 * MILLISECOND..policy.ttl;

@@ -8,7 +8,7 @@ use crate::{
     entry::Schema,
     error::{Error, ErrorKind},
     key::Name,
-    policy::Policy,
+    policy::{Lag, Policy},
     stats::{Count, Counters},
     trust::{TagCopies, Validities},
 };
@@ -39,6 +39,7 @@ pub(crate) struct Context {
     pub clock: Clock,
     pub name: String,
     pub policy: Policy,
+    pub lag: Lag,
     pub counters: Counters,
     pub keys: Keyspace,
     pub marks: Marks,
@@ -59,6 +60,7 @@ impl Context {
         let coherence = store.coherence.clone();
         Self {
             clock: store.clock,
+            lag: Lag::new(policy.max_lag),
             counters: Counters::default(),
             keys: Keyspace::new(coherence.namespace.clone(), &name, policy.max_key_bytes),
             marks: coherence.marks.clone(),

@@ -45,7 +45,7 @@ impl<V: CacheValue> Copies<V> {
     /// What a copy may be served as. Every read goes by this, or by the shortcut in `hit`.
     pub fn freshness(&self, copy: &LocalCopy<V>, evidence: Evidence, now: Micros) -> Freshness {
         let (policy, value) = (&self.cache.policy, copy.value.as_deref());
-        let by_age = self.capped(policy.freshness(&copy.times(), value.is_none(), now), value);
+        let by_age = self.by_age(copy, &self.cache.lag.shorten(copy.times()), now);
         let (Evidence::Own(address), until) = (evidence, copy.validity.until()) else {
             return by_age;
         };
@@ -63,6 +63,12 @@ impl<V: CacheValue> Copies<V> {
         } else {
             Freshness::LastResort
         })
+    }
+
+    /// What a copy is good for if it has these deadlines and was not invalidated.
+    pub fn by_age(&self, copy: &LocalCopy<V>, times: &Times, now: Micros) -> Freshness {
+        let value = copy.value.as_deref();
+        self.capped(self.cache.policy.freshness(times, value.is_none(), now), value)
     }
 
     /// Applies `never_stale_if`.
@@ -98,7 +104,11 @@ impl<V: CacheValue> Copies<V> {
     fn hit_on(&self, key: LocalKey) -> Option<Option<Cached<V>>> {
         let now = self.cache.clock.coarse();
         let copy = self.local.get(key)?;
-        if now + Clock::COARSE_LAG >= copy.due_at().min(copy.validity.until()) {
+        let (latest, (plain, bound)) = (now + Clock::COARSE_LAG, copy.due_at_by_kind());
+        let trusted = copy.validity.until();
+        if latest >= plain.min(trusted)
+            && latest >= bound.min(trusted).min(self.cache.lag.covered_until())
+        {
             return None;
         }
         copy.touch();
@@ -171,8 +181,23 @@ impl<V: CacheValue> Copies<V> {
         let Verdict::Ours(times, _) = read.verdict else { return None };
         let value = self.values.decode(&self.cache, read)?;
         let weight = self.values.weigh(value.as_deref(), read.reply.bytes?);
-        let key = address.local_key();
-        Some(self.keep(read, None, |validity| LocalCopy::new(key, value, weight, times, validity)))
+        Some(self.keep(read, None, |validity| self.make(address, value, weight, times, validity)))
+    }
+
+    /// A new copy, not yet stored.
+    pub fn make(
+        &self,
+        address: &Address,
+        value: Option<Arc<V>>,
+        weight: usize,
+        times: Times,
+        validity: Arc<Validity>,
+    ) -> SharedCopy<V> {
+        let copy = LocalCopy::new(address.local_key(), value, weight, times, validity);
+        if self.cache.lag.is_bounded() {
+            copy.bind_by_lag();
+        }
+        copy
     }
 
     /// Makes a copy that rests on the read, and stores it unless news came meanwhile.
@@ -264,7 +289,7 @@ impl<V: CacheValue> Copies<V> {
         cache.marks.disturb(&address.name);
         self.local.remove(address.text());
         let times = Times { loaded_at: now, due_at: now, fresh_until: now };
-        LocalCopy::new(address.local_key(), value.map(Arc::new), 0, times, cache.validities.none())
+        self.make(address, value.map(Arc::new), 0, times, cache.validities.none())
     }
 }
 

@@ -76,6 +76,7 @@ pub(crate) async fn inspect<V: CacheValue>(
         state,
         age: times.map(|times| duration(now - times.loaded_at)),
         fresh_for: times
+            .map(|times| cache.lag.shorten(times))
             .filter(|times| now < times.fresh_until && state != EntryState::Invalidated)
             .map(|times| duration(times.fresh_until - now)),
         lease: lease.map(|until| duration(until - now)),

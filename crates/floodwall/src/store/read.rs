@@ -160,7 +160,13 @@ impl PendingEntry {
             {
                 Verdict::Void
             }
-            Some(header) => policy.judge(&header, tokens.stamp, now),
+            Some(header) => match policy.judge(&header, tokens.stamp, now) {
+                Verdict::Ours(times, _) if cache.lag.is_bounded() => {
+                    let absent = header.state == State::Absent;
+                    Verdict::Ours(times, policy.freshness(&cache.lag.shorten(times), absent, now))
+                }
+                verdict => verdict,
+            },
             None => Verdict::Void,
         };
         // The precise clock is only needed near a deadline.

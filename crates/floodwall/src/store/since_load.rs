@@ -3,8 +3,7 @@
 
 use super::{Address, Context, Copies};
 use crate::{
-    clock::ENDLESS,
-    entry::Times,
+    clock::{ENDLESS, Micros},
     local::LocalCopy,
     trust::{ReadTrust, TagCopies, Trust, Validity},
 };
@@ -54,7 +53,7 @@ impl SinceLoad {
     pub fn keep<V>(
         &self,
         Copies { cache, local, .. }: &Copies<V>,
-        Times { loaded_at, .. }: Times,
+        loaded_at: Micros,
         copy_on: impl FnOnce(Arc<Validity>) -> Arc<LocalCopy<V>>,
     ) -> Arc<LocalCopy<V>> {
         let load = self.load.lock();

@@ -18,6 +18,7 @@ mod link;
 mod loaders;
 mod local_memory;
 mod managed;
+mod max_lag;
 mod meeting_faults;
 mod nested;
 mod observability;

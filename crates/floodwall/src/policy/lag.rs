@@ -1,0 +1,44 @@
+//! `max_lag`: how far whoever invalidates a cache has come, and what that leaves of a value's life.
+
+use crate::{clock::Micros, entry::Times};
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+pub(crate) struct Lag {
+    max: Option<Micros>,
+    /// `max_lag` after the latest `caught_up`. No task moves it, so it passes even in a pause.
+    covered_until: AtomicI64,
+}
+
+impl Lag {
+    pub fn new(max: Option<Micros>) -> Self {
+        Self { max, covered_until: Micros::MIN.into() }
+    }
+
+    #[inline]
+    pub fn is_bounded(&self) -> bool {
+        self.max.is_some()
+    }
+
+    pub fn caught_up(&self, as_of: Micros) {
+        self.max.inspect(|max| _ = self.covered_until.fetch_max(as_of + max, Relaxed));
+    }
+
+    /// Until when even the oldest value can be fresh.
+    #[inline]
+    pub fn covered_until(&self) -> Micros {
+        self.covered_until.load(Relaxed)
+    }
+
+    /// Until when the result of a load or scan that `began` then can be fresh.
+    #[inline]
+    pub fn deadline(&self, began: Micros) -> Micros {
+        self.max.map_or(Micros::MAX, |max| self.covered_until().max(began + max))
+    }
+
+    /// A value's deadlines for the time being. They are never stored, since catching up restores them.
+    #[inline]
+    pub fn shorten(&self, Times { loaded_at, due_at, fresh_until }: Times) -> Times {
+        let deadline = self.deadline(loaded_at);
+        Times { loaded_at, due_at: due_at.min(deadline), fresh_until: fresh_until.min(deadline) }
+    }
+}
