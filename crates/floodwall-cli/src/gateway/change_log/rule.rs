@@ -1,6 +1,6 @@
 //! What a change of a table's row does to one cache.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalog::{TableName, ValueKind};
 
@@ -12,6 +12,8 @@ pub struct CacheRules {
     pub relations: BTreeSet<TableName>,
     /// For `floodwall check` and the log, such as a call of `now()` or a missing index.
     pub warnings: Vec<String>,
+    /// Columns whose old value a rule needs and the log lacks, so that updates and deletes clear.
+    pub missing_old_values: BTreeMap<TableName, BTreeSet<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

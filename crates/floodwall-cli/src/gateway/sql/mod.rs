@@ -11,5 +11,5 @@ pub use self::{
     comparisons::{Comparison, comparisons},
     essence::essence,
     query::Query,
-    tokens::Dialect,
+    tokens::{Dialect, Token, tokenize},
 };

@@ -15,7 +15,7 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    pub(super) fn grammar(self) -> &'static dyn dialect::Dialect {
+    pub fn grammar(self) -> &'static dyn dialect::Dialect {
         match self {
             Self::Postgres => &PostgreSqlDialect {},
             Self::MySql => &MySqlDialect {},
