@@ -1,4 +1,5 @@
-//! The work of start-up, and what `/readyz` makes of it: the queries, the filters and the warm-up.
+//! The work of start-up, and what `/readyz` makes of it: the queries, the change log, the
+//! filters and the warm-up.
 
 use std::{
     sync::{
@@ -16,6 +17,7 @@ use tokio::{
 };
 
 use super::{
+    change_log::ChangeLog,
     config::Config,
     database::Database,
     endpoint::Endpoint,
@@ -59,16 +61,18 @@ impl Readiness {
         if self.draining.load(Relaxed) {
             return Some("the gateway is shutting down".into());
         }
-        if let Some(fault) =
-            self.query_fault.borrow().clone().filter(|_| !self.was_ready.load(Relaxed))
-        {
+        if self.was_ready.load(Relaxed) {
+            return None;
+        }
+        let query_fault = self.query_fault.borrow().clone();
+        if let Some(fault) = query_fault.or_else(|| self.gateway.change_log.as_ref()?.obstacle()) {
             return Some(fault);
         }
         let pending = self.preparations.iter().find(|(_, task)| !task.is_finished());
         let has_nowhere_to_store =
             || matches!(self.gateway.wall.stats().redis, RedisHealth::Down | RedisHealth::Degraded);
         match pending {
-            Some((name, _)) if !self.was_ready.load(Relaxed) && !has_nowhere_to_store() => {
+            Some((name, _)) if !has_nowhere_to_store() => {
                 Some(format!("cache `{name}` is warming up or building its filter"))
             }
             _ => {
@@ -123,6 +127,10 @@ async fn check_queries(gateway: Arc<Gateway>, verdict: watch::Sender<Option<Stri
 
 async fn prepare(gateway: Arc<Gateway>, name: String, warm: bool) {
     let endpoint = &gateway.endpoints[&name];
+    // The listener's first clear would undo the work.
+    while gateway.change_log.as_ref().and_then(ChangeLog::obstacle).is_some() {
+        sleep(Duration::from_millis(50)).await;
+    }
     // In this order, one scan serves both.
     endpoint.cache.filter_built().await;
     if warm {

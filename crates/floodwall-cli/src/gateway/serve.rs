@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use futures_util::future::OptionFuture;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tokio::time::{Instant, sleep};
 
@@ -17,6 +18,8 @@ use super::{
 use crate::{demo::ShopTable, signal};
 
 const DEMO_SHOPS: u32 = 1000;
+const DEMO_FILE: &str = "shops.sqlite";
+const DEMO_UPDATE: &str = "UPDATE shop SET name = 'Tea House' WHERE id = 7";
 const LOAD_SECONDS: [f64; 12] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
 /// What the later steps of a drain get, even if slow requests used up `drain_timeout`.
@@ -44,7 +47,7 @@ pub struct Serve {
 impl Serve {
     pub async fn run(self) -> Result<()> {
         let stop = signal::interruption()?;
-        let (config, _demo_files) = match &self.config {
+        let (config, demo_files) = match &self.config {
             Some(path) => (Config::read(path)?, None),
             None => demo().await.map(|(config, files)| (config, Some(files)))?,
         };
@@ -64,6 +67,7 @@ impl Serve {
         {
             return Err(config.fault(&["database", "url"], error));
         }
+        gateway.change_log.iter().try_for_each(|log| log.listen(&gateway.wall))?;
         let readiness = Arc::new(Readiness::prepare(&gateway, &config).await);
         let reads = read_port.serve(Reads(gateway.clone(), Outbox::new(config.max_unsent_bytes.0)));
         let admin = admin_port.serve(Admin {
@@ -74,8 +78,10 @@ impl Serve {
             token: config.admin_token.clone(),
         });
         tracing::info!(%listen, %admin_listen, version = env!("CARGO_PKG_VERSION"), "listening");
-        if self.demo {
+        if let Some(files) = &demo_files {
+            let (file, update) = (files.path().join(DEMO_FILE), DEMO_UPDATE);
             eprintln!("Try:    curl -i http://{listen}/shop/7\nStatus: http://{admin_listen}/");
+            eprintln!("Change: sqlite3 '{}' \"{update}\"", file.display());
         }
 
         stop.await;
@@ -86,8 +92,10 @@ impl Serve {
         let left = || (deadline - Instant::now()).max(LAST_CALL);
         let drain = async {
             // The admin port goes last, so that invalidations land for as long as reads are served.
-            let cut_connections =
-                reads.drain(config.drain_timeout.0).await + admin.drain(left()).await;
+            let hand_over =
+                OptionFuture::from(gateway.change_log.as_ref().map(|log| log.hand_over(left())));
+            let (cut_reads, _) = tokio::join!(reads.drain(config.drain_timeout.0), hand_over);
+            let cut_connections = cut_reads + admin.drain(left()).await;
             let report = gateway.shutdown(left()).await;
             let undelivered = report.undelivered_invalidations;
             tracing::info!(cut_connections, undelivered, "stopped");
@@ -131,9 +139,11 @@ fn record_metrics() -> Result<PrometheusHandle> {
 async fn demo() -> Result<(Config, tempfile::TempDir)> {
     let files = tempfile::TempDir::with_prefix("floodwall-demo-")
         .context("cannot create a directory for the database; set TMPDIR to a writable one")?;
-    let path = files.path().join("shops.sqlite");
+    let path = files.path().join(DEMO_FILE);
     let ids: Vec<_> = (1..=DEMO_SHOPS).map(|id| id.to_string()).collect();
     ShopTable::create(&path, ids.iter().map(String::as_str))?;
+    // Otherwise a load could make the user's `UPDATE` fail as locked.
+    rusqlite::Connection::open(&path)?.pragma_update(None, "journal_mode", "wal")?;
     let mut config = Config::parse("--demo", include_bytes!("demo.toml"))?;
     let path = path.to_string_lossy();
     let path = percent_encoding::utf8_percent_encode(&path, percent_encoding::NON_ALPHANUMERIC);

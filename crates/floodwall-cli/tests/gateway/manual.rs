@@ -50,12 +50,10 @@ fn the_manuals_full_example_has_every_library_setting() {
 }
 
 #[test]
-fn the_walkthrough_ends_in_a_protected_endpoint() {
-    let (database, redis) = (MariaDb::start(), Redis::start());
-    let sql = blocks(WALKTHROUGH, "sql")[0].replace("choose-a-password", SECRET);
-    // The testbed's MariaDB has no accounts.
-    let end = sql.find("CREATE USER").filter(|_| !database.is_mysql());
-    database.execute(&sql[..end.unwrap_or(sql.len())]);
+fn the_walkthrough_ends_in_an_endpoint_that_follows_every_commit() {
+    let (database, redis) = (MariaDb::start_with_binlog(&[]), Redis::start());
+    let sql = blocks(WALKTHROUGH, "sql");
+    database.execute(&sql[0].replace("choose-a-password", SECRET));
     let config = blocks(WALKTHROUGH, "toml")[0]
         .replace(":6379", &format!(":{}", redis.port()))
         .replace(":3306", &format!(":{}", database.port()))
@@ -63,11 +61,11 @@ fn the_walkthrough_ends_in_a_protected_endpoint() {
         .replace("[redis]", "[redis]\nredis_timeout = '5s'\noutage_ttl = '10s'");
     let gateway = Gateway::start(&config);
     gateway.config.run("check", &[]).unwrap();
-    let shown = blocks(WALKTHROUGH, "console")[0].lines().last().unwrap();
-    assert_eq!(gateway.get("/shop/7").text(), shown);
+    gateway.wait_until_ready();
+    let shown = |step: usize| blocks(WALKTHROUGH, "console")[step].lines().last().unwrap();
+    assert_eq!(gateway.get("/shop/7").text(), shown(0));
 
-    database.execute("UPDATE app.shop SET name = 'Coffee House'");
-    assert_eq!(gateway.get("/shop/7").text(), shown);
-    assert_eq!(gateway.admin("DELETE", "/cache/shop/7").status, 204);
-    assert_eq!(gateway.get("/shop/7").json()["name"], "Coffee House");
+    database.execute(sql[1]);
+    gateway.catch_up();
+    assert_eq!(gateway.get("/shop/7").text(), shown(1));
 }

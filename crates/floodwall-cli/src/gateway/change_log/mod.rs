@@ -2,11 +2,27 @@
 #![allow(dead_code)]
 
 mod catalog;
-pub mod effects;
+mod effects;
 mod event;
+mod explain;
 mod followed;
+mod following;
 mod listener;
 mod log;
+mod report;
 mod rule;
 mod rules;
 mod subject;
+mod survey;
+
+pub use self::{
+    effects::groups_of,
+    explain::{Explanation, Findings},
+    followed::Followed,
+    following::ChangeLog,
+    log::{LogSettings, Unmet},
+    report::Report,
+    rule::KeyPart,
+    rules::groups,
+    subject::{Dependency, Subject},
+};

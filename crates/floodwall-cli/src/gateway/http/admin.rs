@@ -16,7 +16,12 @@ use super::{
     routes::{Answer, Routes, find_cache},
 };
 use crate::gateway::{
-    database::Database, key::percent_decoded, logs::Throttle, readiness::Readiness, value::JSON,
+    change_log::{ChangeLog, Report},
+    database::Database,
+    key::percent_decoded,
+    logs::Throttle,
+    readiness::Readiness,
+    value::JSON,
     wiring::Gateway,
 };
 
@@ -57,6 +62,7 @@ impl Routes for Admin {
 impl Admin {
     fn report(&self, request: &Parts) -> Answer {
         let wall = &self.gateway.wall;
+        let change_log = || self.gateway.change_log.as_ref().map(ChangeLog::report);
         Ok(match request.uri.path() {
             "/" => {
                 let page = include_str!("../status.html");
@@ -73,7 +79,9 @@ impl Admin {
                         "/stats takes no parameter; it has every cache",
                     ));
                 }
-                document(StatusCode::OK, JSON, serde_json::json!(wall.stats()).to_string())
+                let mut stats = serde_json::json!(wall.stats());
+                stats["change_log"] = serde_json::json!(change_log());
+                document(StatusCode::OK, JSON, stats.to_string())
             }
             "/healthz" => document(StatusCode::OK, TEXT, "alive\n"),
             "/readyz" => match self.readiness.obstacle() {
@@ -82,6 +90,7 @@ impl Admin {
             },
             "/metrics" => {
                 wall.publish_metrics();
+                change_log().into_iter().for_each(Report::publish_metrics);
                 let content_type = "text/plain; version=0.0.4; charset=utf-8";
                 document(StatusCode::OK, content_type, self.metrics.render())
             }

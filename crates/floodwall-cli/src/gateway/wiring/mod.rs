@@ -17,6 +17,7 @@ use self::{
     wall::{budget, connect},
 };
 use super::{
+    change_log::{ChangeLog, Followed, LogSettings},
     config::Config,
     database::{self, Database, Doubted, Doubts},
     endpoint::Endpoint,
@@ -33,8 +34,10 @@ const LAST_WORD: Duration = Duration::from_secs(1);
 
 pub struct Gateway {
     pub wall: Floodwall,
-    /// If a cache has a query.
+    /// If a cache has a query, or follows the change log.
     pub database: Option<Database>,
+    /// If a cache follows it.
+    pub change_log: Option<ChangeLog>,
     pub endpoints: BTreeMap<String, Endpoint>,
     retracting: TaskTracker,
 }
@@ -43,13 +46,15 @@ impl Gateway {
     pub async fn open(config: &Config, role: Role) -> Result<Self> {
         let (database, doubts) = open_database(config)?.unzip();
         let wall = connect(config, role).await?;
-        let has_query = config.cache.values().any(|cache| cache.query.is_some());
-        if let Some(database) = database.as_ref().filter(|_| has_query)
+        let is_used =
+            config.cache.values().any(|cache| cache.query.is_some() || config.follows(cache));
+        let database = database.filter(|_| is_used);
+        if let Some(database) = &database
             && matches!(role, Role::Server | Role::Warmer)
         {
             fleet::join(config, &wall, database).await?;
         }
-        let mut endpoints = BTreeMap::new();
+        let (mut endpoints, mut followed) = (BTreeMap::new(), Vec::new());
         for (name, settings) in &config.cache {
             let key =
                 match database.as_ref().filter(|_| settings.query.is_some()).map(Database::dialect)
@@ -58,16 +63,18 @@ impl Gateway {
                     _ => settings.key.clone(),
                 };
             let plan = Plan { config, name, settings, key: &key, role };
-            endpoints.insert(name.clone(), plan.build(&wall, database.as_ref())?);
+            let (endpoint, follower) = plan.build(&wall, database.as_ref())?;
+            endpoints.insert(name.clone(), endpoint);
+            followed.extend(follower);
         }
+        let change_log = open_change_log(config, database.as_ref(), followed)?;
         let queried =
             endpoints.values().filter(|endpoint| matches!(endpoint.source, Source::Sql(_)));
         let queried: Vec<_> = queried.map(|endpoint| endpoint.cache.clone()).collect();
-        let database = database.filter(|_| !queried.is_empty());
         let retracting = TaskTracker::new();
         doubts.map(|doubts| retracting.spawn(retract(doubts, queried)));
         retracting.close();
-        Ok(Self { wall, database, endpoints, retracting })
+        Ok(Self { wall, database, change_log, endpoints, retracting })
     }
 
     /// Leaves no row of a former primary in Redis, and no statement running on the server.
@@ -130,6 +137,23 @@ fn open_database(config: &Config) -> Result<Option<(Database, Doubts)>> {
     Database::open(url, settings)
         .map(Some)
         .map_err(|error| config.fault(&["database", "url"], error))
+}
+
+fn open_change_log(
+    config: &Config,
+    database: Option<&Database>,
+    followed: Vec<Followed>,
+) -> Result<Option<ChangeLog>> {
+    let Some((log, database)) = config.database.change_log.0.as_ref().zip(database) else {
+        return Ok(None);
+    };
+    let settings = LogSettings {
+        url: log.url.clone().or(config.database.url.clone()).unwrap_or_default(),
+        publication: log.publication.clone(),
+        max_lag: log.max_lag.into(),
+    };
+    let opened = (!followed.is_empty()).then(|| ChangeLog::new(database, settings, followed));
+    opened.transpose().map_err(|error| config.fault(&["database", "change_log"], error))
 }
 
 /// Once this process is gone, no one would send its invalidations to a promoted replica.

@@ -11,6 +11,7 @@ use super::{
     wall::{budget, checks_local_sizes},
 };
 use crate::gateway::{
+    change_log::{self, Dependency, Followed, KeyPart, Subject},
     config::{CacheConfig, Config, Rows},
     database::Database,
     endpoint::Endpoint,
@@ -33,7 +34,11 @@ pub struct Plan<'a> {
 }
 
 impl Plan<'_> {
-    pub fn build(&self, wall: &Floodwall, database: Option<&Database>) -> Result<Endpoint> {
+    pub fn build(
+        &self,
+        wall: &Floodwall,
+        database: Option<&Database>,
+    ) -> Result<(Endpoint, Option<Followed>)> {
         let Self { config, name, settings, key, role } = *self;
         let source = self.source(database).map_err(|Fault { setting, cause, .. }| {
             config.fault(&["cache", name, setting], cause)
@@ -43,7 +48,10 @@ impl Plan<'_> {
             .collect::<Result<Vec<_>>>()
             .map_err(|error| config.fault(&["cache", name, "tags"], error))?;
 
-        let (version, former) = self.versions(&source);
+        let subject = database.and_then(|database| self.subject(database));
+        let groups = subject.as_ref().map(change_log::groups).unwrap_or_default();
+
+        let (version, former) = self.versions(&source, &groups);
         let mut builder = wall.cache(name).codec(ValueCodec);
         builder = builder.schema_version(version).former_schema_version(former);
         builder = builder.ttl_from(|_, value: &Value| value.lifetime);
@@ -64,6 +72,16 @@ impl Plan<'_> {
                 tags.iter().map(|tag| tag.fill(|part| key.part_text(part))).collect::<Vec<_>>()
             });
         }
+        if !groups.is_empty() {
+            builder = builder.groups(change_log::groups_of(groups.clone()));
+        }
+        // Only a server learns how far the listener has come.
+        if let Some(log) = &config.database.change_log.0
+            && subject.is_some()
+            && role == Role::Server
+        {
+            builder = builder.max_lag(log.max_lag.into());
+        }
         if let Some(filter) = settings.bloom_filter.0 {
             let filter = if role == Role::Server { filter } else { filter.built_elsewhere() };
             let keys = if let Source::Sql(sql) = &source { sql.keys_identity() } else { None };
@@ -80,7 +98,13 @@ impl Plan<'_> {
             builder.loader_with(one, Loader::load)
         };
         let cache = cache.map_err(|error| config.fault(&["cache", name], error))?;
-        Ok(Endpoint {
+        let followed = subject.map(|subject| Followed {
+            subject,
+            cache: cache.clone(),
+            groups,
+            counts: Default::default(),
+        });
+        let endpoint = Endpoint {
             cache,
             source,
             shape: key.clone(),
@@ -89,6 +113,23 @@ impl Plan<'_> {
             has_batch_query,
             max_batch_keys: settings.max_batch_keys.unwrap_or(defaults::MAX_BATCH_KEYS),
             max_result_bytes: self.max_result_bytes(),
+        };
+        Ok((endpoint, followed))
+    }
+
+    /// If commits invalidate this cache.
+    fn subject(&self, database: &Database) -> Option<Subject> {
+        let CacheConfig { query, keys_query, bloom_filter, depends_on, .. } = self.settings;
+        let depends_on = depends_on
+            .iter()
+            .map(|on| Dependency { table: on.table.clone(), key: on.key_columns().into() });
+        self.config.follows(self.settings).then(|| Subject {
+            cache: self.name.into(),
+            dialect: database.dialect(),
+            key: self.key.clone(),
+            query: query.clone(),
+            keys_query: keys_query.clone().filter(|_| bloom_filter.0.is_some()),
+            depends_on: depends_on.collect(),
         })
     }
 
@@ -130,12 +171,13 @@ impl Plan<'_> {
         Ok(Source::Sql(Sql::new(database, spec)?.into()))
     }
 
-    /// The present one and the former. An entry records its tags, so they are part of its shape.
-    fn versions(&self, source: &Source) -> (u32, u32) {
+    /// The present one and the former. An entry records its tags and groups, so they are part of its shape.
+    fn versions(&self, source: &Source, groups: &[Vec<KeyPart>]) -> (u32, u32) {
         let CacheConfig { schema_version, key, tags, .. } = self.settings;
         let hash = |tags: Vec<&String>, identity: String| {
             let shape = serde_json::json!([schema_version, key.types(), tags, identity]);
-            xxh3_64(shape.to_string().as_bytes()) as u32
+            let groups: String = groups.iter().map(|parts| format!("{parts:?}")).collect();
+            xxh3_64(format!("{shape}{groups}").as_bytes()) as u32
         };
         let (identity, sorted) = (source.identity(), BTreeSet::from_iter(tags));
         (

@@ -1,1 +1,3 @@
 //! Commits by another client reach the cache with no `DELETE`.
+
+mod surface;

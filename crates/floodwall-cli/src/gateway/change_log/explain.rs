@@ -1,0 +1,74 @@
+//! What `floodwall check` says of the log: what is missing, and what each change invalidates.
+
+use anyhow::Result;
+
+use super::{
+    log::{Log, Unmet},
+    rule::{Action, CacheRules, KeyPart, Rule},
+    subject::Subject,
+    survey::survey,
+};
+use crate::gateway::sql::Dialect;
+
+pub struct Findings {
+    pub unmet: Vec<Unmet>,
+    /// By cache. An error says why it cannot be followed.
+    pub caches: Vec<(String, Result<Explanation>)>,
+}
+
+pub struct Explanation {
+    /// One line for each way from a table to the cache's entries.
+    pub effects: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+pub async fn examine(log: &impl Log, subjects: &[Subject]) -> Result<Findings> {
+    let (catalog, rules) = survey(log, subjects).await?;
+    let unmet = log.unmet(&catalog).await?;
+    let caches = subjects.iter().zip(rules).map(|(subject, rules)| {
+        (subject.cache.clone(), rules.map(|rules| explain(subject, rules)))
+    });
+    Ok(Findings { unmet, caches: caches.collect() })
+}
+
+fn explain(subject: &Subject, CacheRules { rules, warnings, .. }: CacheRules) -> Explanation {
+    let mut effects: Vec<_> = match subject.dialect {
+        Dialect::Sqlite => vec!["any commit clears the cache: SQLite tells no more".into()],
+        _ => {
+            rules.iter().map(|rule| format!("{}: {}", rule.table, effect(subject, rule))).collect()
+        }
+    };
+    effects.sort();
+    effects.dedup();
+    Explanation { effects, warnings }
+}
+
+fn effect(subject: &Subject, rule: &Rule) -> String {
+    match &rule.action {
+        Action::Direct(parts) => {
+            let columns = listed(parts.iter().map(|(_, column)| &*column.name));
+            format!("invalidates {}, by the row's {columns}", entries(subject, parts))
+        }
+        Action::Reverse(query) => {
+            let columns = listed(query.matches.iter().map(|(_, column)| &*column.name));
+            let (entries, from) = (entries(subject, &query.select), &query.from);
+            format!("invalidates {entries}, by looking up the row's {columns} in {from}")
+        }
+        Action::Clear(why) => format!("clears the cache: {why}"),
+        Action::Cascade => {
+            "a delete or a change of its key clears the cache: the log omits its cascades".into()
+        }
+    }
+}
+
+fn entries<T>(subject: &Subject, parts: &[(KeyPart, T)]) -> String {
+    let names = subject.key.names();
+    if parts.len() == names.len() {
+        return "the key".into();
+    }
+    format!("every entry with the same {}", listed(parts.iter().map(|(part, _)| names[*part])))
+}
+
+fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    names.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(" and ")
+}
