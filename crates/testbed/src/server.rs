@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     os::unix::process::CommandExt,
     path::Path,
-    process::{Child, Command, Stdio},
+    process::{Child, Command, ExitStatus, Stdio},
     sync::{Mutex, MutexGuard, PoisonError},
     thread,
     time::Instant,
@@ -17,6 +17,7 @@ use crate::{PATIENCE, POLL_INTERVAL, port};
 
 /// Another process can take a port between our check and the server's bind.
 const START_ATTEMPTS: usize = 5;
+const OUTPUT: &str = "output.log";
 
 type MakeCommand = Box<dyn Fn(u16, &Path) -> Command + Send + Sync>;
 
@@ -64,6 +65,19 @@ impl Server {
         *self.running() = None;
     }
 
+    /// Asks the server to stop with `SIGTERM`, and waits until it has.
+    pub fn terminate(&self) -> ExitStatus {
+        self.signal("TERM");
+        let mut running = self.running().take().expect("it was just signalled");
+        running.killer = None;
+        running.process.wait().expect("wait for the server to exit")
+    }
+
+    /// What it has printed since its last start.
+    pub fn output(&self) -> String {
+        read_log(&self.dir().join(OUTPUT))
+    }
+
     /// Kills the server if it runs, and starts it again on the same port and directory.
     pub fn restart(&self) {
         self.kill();
@@ -95,7 +109,7 @@ impl Server {
     }
 
     fn launch(&self, choose_port: impl Fn() -> u16) -> u16 {
-        let log = self.dir().join("output.log");
+        let log = self.dir().join(OUTPUT);
         for _ in 0..START_ATTEMPTS {
             let port = choose_port();
             let mut running = Running::spawn((self.command)(port, self.dir()), &log);

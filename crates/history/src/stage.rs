@@ -78,6 +78,21 @@ impl Stage {
         }
     }
 
+    /// Cuts a replica off from its primary while `meanwhile` runs, and then promotes it.
+    pub fn fail_over_with_loss(&self, random: &mut fastrand::Rng, meanwhile: impl FnOnce()) {
+        let replicas = Vec::from_iter(self.nodes().iter().filter(|node| !node.is_primary()));
+        let replica = random.choice(replicas).expect("a replica");
+        // A login that the primary refuses keeps the replica out, and nobody else.
+        replica.query::<()>(&["CONFIG", "SET", "masterauth", "wrong"]);
+        replica.query::<()>(&["CLIENT", "KILL", "TYPE", "master"]);
+        meanwhile();
+        match &self.servers {
+            Servers::Sentinel(group) => group.fail_over(),
+            _ => replica.query(&["CLUSTER", "FAILOVER", "TAKEOVER"]),
+        }
+        replica.query::<()>(&["CONFIG", "SET", "masterauth", ""]);
+    }
+
     /// Waits until the servers could take the next fault.
     pub fn mend(&self) {
         match &self.servers {

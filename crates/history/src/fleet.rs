@@ -13,6 +13,14 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
+/// The [`WORKERS`] processes under test, as the nemesis sees them.
+pub trait Processes {
+    /// Kills one and starts its successor.
+    fn replace(&mut self, worker: usize) -> io::Result<()>;
+    fn pause(&self, worker: usize) -> io::Result<()>;
+    fn resume(&self, worker: usize) -> io::Result<()>;
+}
+
 pub struct Fleet<'a> {
     stage: &'a Stage,
     directory: &'a Path,
@@ -41,21 +49,8 @@ impl<'a> Fleet<'a> {
             .spawn()
     }
 
-    pub fn signal(&self, worker: usize, signal: Signal) -> io::Result<()> {
+    fn signal(&self, worker: usize, signal: Signal) -> io::Result<()> {
         Ok(kill_process(Pid::from_child(&self.running[worker].1), signal)?)
-    }
-
-    /// Kills a worker and starts its successor.
-    pub fn replace(&mut self, worker: usize) -> io::Result<()> {
-        let (process, child) = &mut self.running[worker];
-        if let Some(status) = child.try_wait()? {
-            return Err(io::Error::other(format!("process {process} ended by itself: {status}")));
-        }
-        child.kill()?;
-        child.wait()?;
-        let successor = *process + WORKERS;
-        self.running[worker] = (successor, self.spawn(successor)?);
-        Ok(())
     }
 
     /// That of the first worker, which is never killed. `None` without Linux's `/proc`.
@@ -78,6 +73,28 @@ impl<'a> Fleet<'a> {
             Journal::read(self.directory, process, &mut events)?;
         }
         Ok(events)
+    }
+}
+
+impl Processes for Fleet<'_> {
+    fn replace(&mut self, worker: usize) -> io::Result<()> {
+        let (process, child) = &mut self.running[worker];
+        if let Some(status) = child.try_wait()? {
+            return Err(io::Error::other(format!("process {process} ended by itself: {status}")));
+        }
+        child.kill()?;
+        child.wait()?;
+        let successor = *process + WORKERS;
+        self.running[worker] = (successor, self.spawn(successor)?);
+        Ok(())
+    }
+
+    fn pause(&self, worker: usize) -> io::Result<()> {
+        self.signal(worker, Signal::STOP)
+    }
+
+    fn resume(&self, worker: usize) -> io::Result<()> {
+        self.signal(worker, Signal::CONT)
     }
 }
 

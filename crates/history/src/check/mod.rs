@@ -1,6 +1,7 @@
-//! Holds a history against promises 1 to 5, 9 and 11 of `docs/promises.md`. Pure.
+//! Holds a history against the promises of `docs/promises.md`. Pure.
 
 mod calls;
+pub mod change_log;
 mod context;
 mod fleet;
 mod invalidation;
@@ -9,7 +10,7 @@ mod progress;
 #[cfg(test)]
 mod tests;
 
-use crate::event::{Event, MILLISECOND, Micros, NEMESIS, SECOND, What};
+use crate::event::{Event, MILLISECOND, Micros, NEMESIS, SECOND, WRITER, What};
 use context::Context;
 use std::{collections::BTreeMap, fmt::Write};
 
@@ -35,6 +36,7 @@ impl Violation {
     }
 }
 
+/// For a run of the library: promises 1 to 5, 9 and 11.
 pub fn check(history: &[Event]) -> Vec<Violation> {
     let context = Context::new(history);
     let mut violations = loads::check(history, &context);
@@ -62,7 +64,7 @@ pub fn describe(violations: &[Violation], history: &[Event]) -> String {
         let Some(shortest) = all.iter().min_by_key(length) else { continue };
         let (from, to) = shortest.span();
         let nearby = history.iter().filter(|event| {
-            matches!(event.what, What::Fault(..) | What::Warning)
+            matches!(event.what, What::Fault(..) | What::Warning | What::DatabaseAway)
                 && event.start <= to
                 && from - 2 * SECOND <= event.end
         });
@@ -70,8 +72,11 @@ pub fn describe(violations: &[Violation], history: &[Event]) -> String {
         slice.sort_by_key(|event| event.start);
         let _ = writeln!(text, "promise {promise} is broken {} times: {rule}", all.len());
         for Event { process, start, end, what } in slice {
-            let who =
-                if *process == NEMESIS { "nemesis".into() } else { format!("process {process}") };
+            let who = match *process {
+                NEMESIS => "nemesis".into(),
+                WRITER => "writer".into(),
+                _ => format!("process {process}"),
+            };
             let _ = writeln!(text, "  {start}..{end} µs, {who}: {what:?}");
         }
     }

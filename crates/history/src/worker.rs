@@ -27,7 +27,7 @@ pub struct Orders {
     rest: Micros,
 }
 
-pub struct Worker {
+pub(crate) struct Worker {
     pub wall: Floodwall,
     pub database: Database,
     pub journal: Journal,

@@ -15,6 +15,8 @@ pub const OUTAGE_TTL: Micros = SECOND;
 /// From Redis's return until a process is linked and has replayed.
 pub const RECOVERY: Micros = 2 * SECOND;
 pub const PULSE: Micros = 50 * MILLISECOND;
+/// The gateways' `max_lag`.
+pub const MAX_LAG: Micros = 2 * SECOND;
 pub const NAMESPACE: &str = "history";
 
 pub fn has_local_tier(process: Process) -> bool {

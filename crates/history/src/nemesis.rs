@@ -6,12 +6,11 @@ use crate::{
     event::{
         Effect, Event, Fault, MILLISECOND, Micros, NEMESIS, SECOND, Table, What, duration, now,
     },
-    fleet::Fleet,
+    fleet::{Fleet, Processes},
     settings::{HOT_KEYS, NAMESPACE, RECOVERY, WORKERS, tag_of},
     stage::{Servers, Stage},
 };
 use fastrand::Rng;
-use rustix::process::Signal;
 use std::{io, ops::Range, sync::Mutex, thread::sleep};
 use testbed::{Proxy, Redis};
 
@@ -21,16 +20,16 @@ const FOLLOWING: Micros = 1500 * MILLISECOND;
 const CALM: Micros = 7 * SECOND;
 const FAULTS_BETWEEN_CALMS: usize = 16;
 
-fn wait(random: &mut Rng, milliseconds: Range<i64>) {
+pub fn wait(random: &mut Rng, milliseconds: Range<i64>) {
     sleep(duration(random.i64(milliseconds) * MILLISECOND));
 }
 
-fn event(start: Micros, fault: Fault, effect: Effect) -> Event {
+pub fn event(start: Micros, fault: Fault, effect: Effect) -> Event {
     Event { process: NEMESIS, start, end: now(), what: What::Fault(fault, effect) }
 }
 
 /// Every card comes up once before any comes up again, so that a short run still has variety.
-fn deal(deck: Vec<Fault>, mut random: Rng, until: Micros) -> impl Iterator<Item = Fault> {
+pub fn deal(deck: Vec<Fault>, mut random: Rng, until: Micros) -> impl Iterator<Item = Fault> {
     let shuffled = move || {
         let mut deck = deck.clone();
         random.shuffle(&mut deck);
@@ -61,19 +60,25 @@ pub fn afflict_loaders(
         .collect()
 }
 
-pub struct Nemesis<'a, 'b> {
+pub struct Nemesis<'a, F> {
     pub stage: &'a Stage,
-    pub fleet: &'a mut Fleet<'b>,
+    pub fleet: F,
     pub random: Rng,
-    /// Held during a calm spell, which keeps the loaders' faults away too.
-    pub calm: &'a Mutex<()>,
+    /// As of the last look.
+    primaries: Vec<usize>,
     /// The faults that struck during the current one.
-    pub second: Vec<Event>,
+    second: Vec<Event>,
 }
 
-impl Nemesis<'_, '_> {
-    /// Calls `struck` after each fault is mended.
-    pub fn run(&mut self, until: Micros, mut struck: impl FnMut(Event, &Fleet)) -> io::Result<()> {
+impl Nemesis<'_, Fleet<'_>> {
+    /// Calls `struck` after each fault is mended. Holds `calm` during a calm spell, which keeps the
+    /// loaders' faults away too.
+    pub fn run(
+        &mut self,
+        until: Micros,
+        calm: &Mutex<()>,
+        mut struck: impl FnMut(Event, &Fleet),
+    ) -> io::Result<()> {
         use Fault::*;
         let mut deck = vec![KillWorker, PauseWorker, KillRedis, PauseRedis, Flush, Evict];
         deck.extend([CutLink, DelayLink, BlackholeLink, HoldReplies]);
@@ -82,38 +87,62 @@ impl Nemesis<'_, '_> {
             Servers::Sentinel(_) => &[RestoreSnapshot, FailOver],
             Servers::Cluster(_) => &[RestoreSnapshot, Reshard, FailOver],
         });
-        let mut primaries = self.stage.primaries();
         for (count, fault) in deal(deck, self.random.fork(), until).enumerate() {
-            // A starved server can be failed over unasked.
             let start = now();
             if count % FAULTS_BETWEEN_CALMS == 0 {
-                let _calm = self.calm.lock();
+                let _calm = calm.lock();
                 sleep(duration(CALM));
             }
             wait(&mut self.random, 300..1500);
-            if self.failed_over(&mut primaries) {
-                struck(event(start, FailOver, Effect::Failover), self.fleet);
+            let strike =
+                |nemesis: &mut Self, node, may_double| nemesis.strike(fault, node, may_double);
+            for event in self.inflict(start, fault, strike)? {
+                struck(event, &self.fleet);
             }
-            let (node, start) = (primaries[self.random.usize(..primaries.len())], now());
-            let may_double = self.random.u8(..3) == 0;
-            let effect = self.strike(fault, node, may_double)?;
-            let effect = self.second.iter().fold(effect, |effect, second| match second.what {
-                What::Fault(_, other) => effect.max(other),
-                _ => effect,
-            });
-            let effect = if self.failed_over(&mut primaries) { Effect::Failover } else { effect };
-            struck(event(start, fault, effect), self.fleet);
-            self.second.drain(..).for_each(|second| struck(second, self.fleet));
         }
         // Shows whether everyone recovers.
         sleep(duration(2 * RECOVERY));
         Ok(())
     }
+}
+
+impl<'a, F: Processes> Nemesis<'a, F> {
+    pub fn new(stage: &'a Stage, fleet: F, random: Rng) -> Self {
+        Self { stage, fleet, random, primaries: stage.primaries(), second: Vec::new() }
+    }
+
+    /// Gives `strike` a primary and says whether a second fault may join in, then mends the servers.
+    /// Returns all that has happened since `calm_since`.
+    pub fn inflict(
+        &mut self,
+        calm_since: Micros,
+        fault: Fault,
+        strike: impl FnOnce(&mut Self, usize, bool) -> io::Result<Effect>,
+    ) -> io::Result<Vec<Event>> {
+        let mut events = Vec::from_iter(self.unasked_failover(calm_since));
+        let (node, start) = (self.primaries[self.random.usize(..self.primaries.len())], now());
+        let may_double = self.random.u8(..3) == 0;
+        let effect = strike(self, node, may_double)?;
+        let effect = self.second.iter().fold(effect, |effect, second| match second.what {
+            What::Fault(_, other) => effect.max(other),
+            _ => effect,
+        });
+        let effect = if self.failed_over() { Effect::Failover } else { effect };
+        events.push(event(start, fault, effect));
+        events.append(&mut self.second);
+        Ok(events)
+    }
+
+    /// A starved server can be failed over.
+    pub fn unasked_failover(&mut self, since: Micros) -> Option<Event> {
+        self.failed_over().then(|| event(since, Fault::FailOver, Effect::Failover))
+    }
 
     /// Mends the servers first, and waits until any failover has been followed.
-    fn failed_over(&self, primaries: &mut Vec<usize>) -> bool {
+    fn failed_over(&mut self) -> bool {
         self.stage.mend();
-        let changed = std::mem::replace(primaries, self.stage.primaries()) != *primaries;
+        let changed =
+            std::mem::replace(&mut self.primaries, self.stage.primaries()) != self.primaries;
         if changed {
             sleep(duration(FOLLOWING));
         }
@@ -121,7 +150,7 @@ impl Nemesis<'_, '_> {
     }
 
     /// Some end before anyone notices, and some outlast leases and start failovers.
-    fn last(&mut self, may_double: bool) -> io::Result<()> {
+    pub fn last(&mut self, may_double: bool) -> io::Result<()> {
         let milliseconds = [50..500, 500..2000, 2000..4500][self.random.usize(..3)].clone();
         wait(&mut self.random, milliseconds);
         self.double(may_double)
@@ -140,7 +169,7 @@ impl Nemesis<'_, '_> {
         Ok(())
     }
 
-    fn strike(&mut self, fault: Fault, node: usize, may_double: bool) -> io::Result<Effect> {
+    pub fn strike(&mut self, fault: Fault, node: usize, may_double: bool) -> io::Result<Effect> {
         let stage = self.stage;
         let (redis, link) = (&stage.nodes()[node], stage.link_to(node, &mut self.random));
         let worker = self.random.usize(1..WORKERS as usize);
@@ -151,9 +180,9 @@ impl Nemesis<'_, '_> {
         match fault {
             Fault::KillWorker => self.fleet.replace(worker)?,
             Fault::PauseWorker => {
-                self.fleet.signal(worker - 1, Signal::STOP)?;
+                self.fleet.pause(worker - 1)?;
                 self.last(may_double)?;
-                self.fleet.signal(worker - 1, Signal::CONT)?;
+                self.fleet.resume(worker - 1)?;
             }
             Fault::CutLink => break_link(Proxy::cut)?,
             Fault::BlackholeLink => break_link(Proxy::blackhole)?,
@@ -187,7 +216,7 @@ impl Nemesis<'_, '_> {
             Fault::Reshard => self.reshard(),
             Fault::Flush => redis.query(&["FLUSHALL"]),
             Fault::Evict => self.evict(redis),
-            Fault::SlowLoaders | Fault::FailingLoaders | Fault::PanickingLoaders => {}
+            _ => unreachable!("{fault:?} is not a fault of a worker, a link or Redis"),
         }
         Ok(match fault {
             Fault::DelayLink => Effect::None,

@@ -8,7 +8,7 @@ const NO_LOCAL_TIER: Process = 3;
 const NONE: [u8; 0] = [];
 
 /// Times are in milliseconds.
-fn event(process: Process, start: i64, end: i64, what: What) -> Event {
+pub fn event(process: Process, start: i64, end: i64, what: What) -> Event {
     Event { process, start: start * MILLISECOND, end: end * MILLISECOND, what }
 }
 
@@ -16,7 +16,7 @@ fn load(process: Process, start: i64, end: i64, row: Row) -> Event {
     event(process, start, end, What::Load { row, first: true, failed: false })
 }
 
-fn fault(start: i64, end: i64, effect: Effect) -> Event {
+pub fn fault(start: i64, end: i64, effect: Effect) -> Event {
     event(NEMESIS, start, end, What::Fault(Fault::CutLink, effect))
 }
 

@@ -22,6 +22,8 @@ pub fn duration(span: Micros) -> Duration {
 /// One run of a worker. The successor of a killed worker has a new number.
 pub type Process = u32;
 pub const NEMESIS: Process = Process::MAX;
+/// The application that writes to a real database.
+pub const WRITER: Process = NEMESIS - 1;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Event {
@@ -54,6 +56,14 @@ pub enum What {
     /// The library logged a warning.
     Warning,
     Fault(Fault, Effect),
+    /// A read from a gateway that follows the change log.
+    Get(Get),
+    /// A write to a real database, which no invalidation followed.
+    Commit(Commit),
+    /// The gateway could not reach the database. The nemesis's own is for every gateway.
+    DatabaseAway,
+    /// The last look at the gateways, in a wait for them to be in order.
+    Census(Census),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -157,6 +167,93 @@ impl From<floodwall::Error> for Cause {
     }
 }
 
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Get {
+    pub entry: Entry,
+    /// `None` if the request failed.
+    pub served: Option<Served>,
+    pub phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Served {
+    /// Of [`Entry::rows`], in order. A row that is absent or was never written has 0.
+    pub versions: [u64; 2],
+    pub loaded: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    /// The writers have yet to leave the entry behind.
+    Changing,
+    /// No write will invalidate it again.
+    Settled,
+    /// The writes and the faults are over.
+    Final,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Entry(pub Shape, pub u32);
+
+/// Each has a table and a gateway's cache of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Shape {
+    /// A shop by its id.
+    Lookup,
+    /// One of a shop's two pages of two products.
+    List,
+    /// A review with its shop.
+    Join,
+    /// A coupon, behind a Bloom filter. It does not exist until it is written.
+    Filtered,
+}
+
+/// A row of that shape's own table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SqlRow(pub Shape, pub u32);
+
+impl Shape {
+    pub const ALL: [Self; 4] = [Self::Lookup, Self::List, Self::Join, Self::Filtered];
+}
+
+impl Entry {
+    /// The rows that it shows. The one of its own table comes first.
+    pub fn rows(self) -> Vec<SqlRow> {
+        match self {
+            Self(Shape::List, page) => [0, 1].map(|at| SqlRow(Shape::List, 2 * page + at)).into(),
+            // Another id than its own, so that a mix-up of the two shows.
+            Self(Shape::Join, id) => vec![SqlRow(Shape::Join, id), SqlRow(Shape::Lookup, id + 1)],
+            Self(shape, id) => vec![SqlRow(shape, id)],
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Commit {
+    pub row: SqlRow,
+    pub version: u64,
+    /// Otherwise it may or may not have happened.
+    pub acknowledged: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Census {
+    /// Gateways that should be running.
+    pub running: usize,
+    /// Gateways that have Redis and report little lag.
+    pub current: usize,
+    pub listeners: usize,
+    /// The database's replication slots, or its threads that send the binlog.
+    pub streams: usize,
+}
+
+impl Census {
+    pub fn is_in_order(&self) -> bool {
+        let one_if_any = self.running.min(1);
+        (self.current, self.listeners, self.streams) == (self.running, one_if_any, one_if_any)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Fault {
     KillWorker,
@@ -175,6 +272,20 @@ pub enum Fault {
     SlowLoaders,
     FailingLoaders,
     PanickingLoaders,
+    KillListener,
+    PauseListener,
+    StopListener,
+    KillStandby,
+    PauseStandby,
+    StopStandby,
+    RestartDatabase,
+    CutDatabaseLink,
+    /// Commits are in the log, but not yet visible.
+    HoldCommits,
+    KillListenerAtHeldCommits,
+    /// The new primary lacks the last invalidations.
+    LossyFailOver,
+    KillListenerAtLossyFailOver,
 }
 
 /// Which of the promises' exceptions a fault opens. Each includes those before it.

@@ -7,7 +7,7 @@ use crate::{
 use std::collections::HashMap;
 
 /// A pulse that takes longer shows that its process was paused or starved.
-const STALL: Micros = 5 * PULSE;
+pub const STALL: Micros = 5 * PULSE;
 
 #[derive(Default)]
 struct Account {

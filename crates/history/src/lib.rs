@@ -1,0 +1,18 @@
+//! The history checker: real processes use Floodwall while a nemesis breaks things, and everything
+//! that they saw is then held against the promises. `docs/promises.md` describes it.
+
+mod callers;
+pub mod change_log;
+mod check;
+mod database;
+mod event;
+mod fleet;
+mod journal;
+pub mod library;
+mod nemesis;
+mod report;
+mod settings;
+mod stage;
+pub mod worker;
+
+pub use stage::Topology;

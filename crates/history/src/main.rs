@@ -1,0 +1,22 @@
+//! The history checker's command line.
+
+use clap::Parser;
+use history::{change_log, library, worker};
+
+#[derive(Parser)]
+enum Command {
+    /// Runs the library's workers under random faults, and checks their history.
+    Run(library::Run),
+    /// Does the same for gateways that follow a real database's change log.
+    ChangeLog(change_log::Run),
+    #[command(hide = true)]
+    Worker(worker::Orders),
+}
+
+fn main() -> Result<(), floodwall::BoxError> {
+    match Command::parse() {
+        Command::Run(run) => library::run(&run),
+        Command::ChangeLog(run) => change_log::run(&run).map(drop),
+        Command::Worker(orders) => worker::run(orders),
+    }
+}
