@@ -93,6 +93,10 @@ impl Log for SqliteLog {
         Ok(Attached { stream: Commits(events), start, earlier: () })
     }
 
+    async fn mark_present(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// A commit that shows in the header is either done, or holds a lock that loads wait for.
     async fn are_visible(&self, marks: &[&()]) -> Result<Vec<bool>> {
         Ok(vec![true; marks.len()])
