@@ -8,6 +8,7 @@ mod endpoint;
 mod handshake;
 mod link;
 mod login;
+mod many;
 mod node;
 mod reader;
 mod replica;

@@ -1,6 +1,6 @@
 //! Delivers invalidations, now or as soon as Redis is back.
 
-use super::{Removal, log::Owed, page::KeyHash, remote::Remote};
+use super::{Removal, delivery::deliver, log::Owed, remote::Remote};
 use crate::{
     coherence::News,
     entry::new_token,
@@ -9,10 +9,24 @@ use crate::{
     stats::RedisHealth,
 };
 use futures_util::future::join_all;
-use std::time::Duration;
+use std::{slice::from_ref, time::Duration};
 
-/// How many are on the wire at once.
-const WINDOW: usize = 256;
+/// How many bytes of names are on the wire at once. Reads and the heartbeat wait behind them.
+const WINDOW_BYTES: usize = 128 << 10;
+/// What a name's framing and reply count for.
+const BYTES_BESIDE_NAME: usize = 16;
+
+/// Splits `items` into runs that fit a window, or that hold a single one.
+fn windows<T>(mut items: &[T], name_of: fn(&T) -> &Name) -> impl Iterator<Item = &[T]> {
+    std::iter::from_fn(move || {
+        let mut bytes = 0;
+        let fits = |item: &&T| {
+            bytes += name_of(item).len() + BYTES_BESIDE_NAME;
+            bytes <= WINDOW_BYTES
+        };
+        items.split_off(..items.iter().take_while(fits).count().max(1))
+    })
+}
 
 /// Queues what is left when dropped, so that a cancelled call loses nothing.
 struct Outstanding<'a> {
@@ -33,11 +47,11 @@ impl Drop for Outstanding<'_> {
 pub(super) async fn send(remote: &Remote, names: &[Name], removal: Removal) -> Answer<()> {
     let mut outstanding = Outstanding { remote, names, removal };
     let mut outcome = Ok(());
-    for window in names.chunks(WINDOW) {
+    for window in windows(names, |name| name) {
         remote.log.sending(window, remote.redis.clock.now());
-        let delivered = join_all(window.iter().map(|name| deliver(remote, name, removal))).await;
-        for (name, _) in window.iter().zip(delivered).filter(|(_, delivered)| delivered.is_err()) {
-            give_up(remote, std::slice::from_ref(name), removal);
+        let delivered = deliver(remote, window, removal).await;
+        for (name, _) in window.iter().zip(delivered).filter(|(_, delivered)| !delivered) {
+            give_up(remote, from_ref(name), removal);
             outcome = Err(Unavailable);
         }
         outstanding.names = &outstanding.names[window.len()..];
@@ -51,29 +65,13 @@ fn give_up(remote: &Remote, names: &[Name], removal: Removal) {
     names.iter().for_each(|name| remote.coherence.changed(name, News::Invalidation));
 }
 
-async fn deliver(remote: &Remote, name: &Name, removal: Removal) -> Answer<()> {
-    // The row may be new, and another process may have a filter even if this one has none.
-    let announce = async {
-        let Some((page, bits)) = KeyHash::announced_by(&remote.coherence.namespace, name) else {
-            return Ok(true);
-        };
-        remote.add_to_page(&page, bits).await
-    };
-    let (announced, removed) = tokio::join!(biased; announce, remote.remove(name, removal));
-    announced.and(removed)?;
-    remote.redis.await_replication_of(name);
-    // Our own push comes after the reply, too late for a read that follows this call.
-    remote.coherence.changed(name, News::Invalidation);
-    Ok(())
-}
-
 /// Sends the queue once.
 async fn replay(remote: &Remote) {
     inquire(remote).await;
     let mut queued = remote.log.undelivered();
     queued.retain(|(name, _)| remote.redis.is_linked(name));
     let salt = new_token();
-    for window in queued.chunks(WINDOW) {
+    for window in windows(&queued, |(name, _)| name) {
         redeliver(remote, window, salt).await;
     }
 }
@@ -98,16 +96,22 @@ async fn inquire(remote: &Remote) {
 
 /// Returns whether all were delivered.
 async fn redeliver(remote: &Remote, queued: &[(Name, Owed)], salt: u64) -> bool {
-    let each = queued.iter().map(|(name, Owed { serial, removal })| async move {
-        match deliver(remote, name, removal.replayed(salt)).await {
-            // A full Redis can still delete.
-            Err(_) if *removal != Removal::Delete => deliver(remote, name, Removal::Delete).await?,
-            delivered => delivered?,
-        }
-        remote.log.settle(name, *serial, remote.redis.clock.now());
-        Ok::<_, Unavailable>(())
+    let settle = |(name, owed): &(Name, Owed)| {
+        remote.log.settle(name, owed.serial, remote.redis.clock.now());
+    };
+    let (mut deletions, refreshes): (Vec<_>, Vec<_>) =
+        queued.iter().partition(|(_, owed)| owed.removal == Removal::Delete);
+    let each = refreshes.into_iter().map(|item @ (name, owed)| async move {
+        (item, deliver(remote, from_ref(name), owed.removal.replayed(salt)).await[0])
     });
-    join_all(each).await.iter().all(Result::is_ok)
+    for (item, delivered) in join_all(each).await {
+        // A full Redis can still delete.
+        if delivered { settle(item) } else { deletions.push(item) }
+    }
+    let names = Vec::from_iter(deletions.iter().map(|(name, _)| name.clone()));
+    let delivered = deliver(remote, &names, Removal::Delete).await;
+    deletions.iter().zip(&delivered).filter(|(_, it)| **it).for_each(|(item, _)| settle(item));
+    !delivered.contains(&false)
 }
 
 pub(super) async fn keep_replaying(remote: Remote) {

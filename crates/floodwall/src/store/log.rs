@@ -143,14 +143,22 @@ impl Log {
 
     fn remember(&self, state: &mut State, name: &Name, now: Micros) {
         state.recent.insert(name.clone(), now);
-        let wider = |name: &Name| Some(self.widen(name)).filter(|wide| wide != name);
-        // The first that comes to hand is most likely of the cache that takes the most room.
         if state.recent.len() > CAPACITY
-            && let Some(wide) = state.recent.keys().find_map(wider)
+            && let Some(wide) = self.roomiest(&state.recent)
         {
             state.recent.retain(|name, _| self.widen(name) != wide);
             state.recent_wide.insert(wide, now);
         }
+    }
+
+    /// The stand-in that would free the most room, going by a sample from all over the table. A
+    /// busy cache overflows every second, and must not cost a quiet one a clear.
+    fn roomiest(&self, names: &HashMap<Name, Micros>) -> Option<Name> {
+        let mut counts = HashMap::<Name, usize>::default();
+        for name in names.keys().step_by(64) {
+            *counts.entry(self.widen(name)).or_default() += 1;
+        }
+        counts.into_iter().max_by_key(|(_, count)| *count).map(|(wide, _)| wide)
     }
 
     /// A server dropped its data: by a flush of any database, or to take that of a new primary.
@@ -270,6 +278,18 @@ mod tests {
         };
         assert_eq!(replayed(|_| 7), b"shop:7 user:1");
         assert!(replayed(|at| at).starts_with(b"shop "));
+    }
+
+    #[test]
+    fn a_busy_cache_keeps_the_log_bounded_and_costs_a_quieter_one_no_clear() {
+        let log = Log::new(Namespace::in_memory(), Arc::default());
+        for at in 0..8 * CAPACITY {
+            let name = if at % 3 == 0 { format!("user:{}", at / 24) } else { format!("shop:{at}") };
+            log.sending(&[name.as_bytes().into()], 0);
+        }
+        let state = log.state.lock();
+        assert!(state.recent.len() <= CAPACITY && state.undelivered.is_empty());
+        assert_eq!(Vec::from_iter(state.recent_wide.keys().map(|it| &it[..])), [b"shop"]);
     }
 
     #[test]

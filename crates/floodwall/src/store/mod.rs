@@ -6,6 +6,7 @@
 mod address;
 mod context;
 mod copies;
+mod delivery;
 mod inspect;
 mod invalidate;
 mod lease;

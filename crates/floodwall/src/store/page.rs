@@ -29,18 +29,15 @@ impl KeyHash {
         Self { page: (hash >> 64) as u8, bits: (hash as u64).to_be_bytes() }
     }
 
-    /// The page and the bits that an invalidation of `name` adds to a filter, as its rows may be new.
-    /// A group is hashed by its tag's whole name.
-    pub(super) fn announced_by(namespace: &Namespace, name: &[u8]) -> Option<(Name, [u8; 8])> {
-        let in_filter = |clear_tag: &[u8], text| {
-            let Self { page, bits } = Self::of(text);
-            Some((namespace.filter(clear_tag, page), bits))
-        };
+    /// The cache whose filter an invalidation of `name` adds to, as its rows may be new, and what it
+    /// adds. A group is hashed by its tag's whole name.
+    pub(super) fn announced_by<'a>(
+        namespace: &Namespace,
+        name: &'a [u8],
+    ) -> Option<(&'a [u8], Self)> {
         match namespace.parse(name)? {
-            Named::Entry { clear_tag, key, .. } => in_filter(clear_tag, key),
-            Named::Group { cache } => {
-                in_filter(&namespace.cache(str::from_utf8(cache).ok()?), name)
-            }
+            Named::Entry { cache, key, .. } => Some((cache, Self::of(key))),
+            Named::Group { cache } => Some((cache, Self::of(name))),
             _ => None,
         }
     }

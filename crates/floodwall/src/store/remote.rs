@@ -98,8 +98,10 @@ impl Remote {
         self.redis.attempt(name, remove).await
     }
 
-    pub async fn add_to_page(&self, name: &[u8], hash: [u8; 8]) -> Answer<bool> {
-        self.redis.attempt(name, |calls| _ = calls.script(&PAGE, 0).arg("add").arg(&hash)).await
+    /// Each of `hashes` is 8 bytes.
+    pub async fn add_to_page(&self, name: &[u8], hashes: &[u8]) -> Answer<bool> {
+        let add = |calls: &mut Calls| _ = calls.script(&PAGE, hashes.len()).arg("add").arg(hashes);
+        self.redis.attempt(name, add).await
     }
 
     /// The `begin` or `commit` of a rebuild.

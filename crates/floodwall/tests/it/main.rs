@@ -13,6 +13,7 @@ mod fleet_loads;
 mod freshness;
 mod held_keys;
 mod junk;
+mod large_invalidations;
 mod large_values;
 mod link;
 mod loaders;

@@ -17,37 +17,48 @@ local function count(page, keys)
   redis.call('SETRANGE', KEYS[1], page.at + COUNT_AT, struct.pack('>I4', page.count))
 end
 
--- Writes nothing for a key that is in already, so that no one's copy of the page is dropped.
-local function insert(page, hash)
-  local first, step = struct.unpack('>I4I4', hash)
-  local new = false
-  for i = 0, page.hashes - 1 do
-    local position = (page.at + HEADER) * 8 + (first + i * step + i * i * i) % page.bits
-    if redis.call('GETBIT', KEYS[1], position) == 0 then
-      redis.call('SETBIT', KEYS[1], position, 1)
-      new = true
+-- Each hash is 8 bytes. Writes nothing for a key that is in already, so that no one's copy of the
+-- page is dropped.
+local function insert(page, hashes)
+  local start, keys, added = page.at + HEADER, math.floor(#hashes / 8), 0
+  -- For enough keys, one read of the page costs less than a call for each bit.
+  local copy = keys > 1 and page.bits / 8 <= keys * 4096 and redis.call('GETRANGE', KEYS[1], start, page.stop - 1)
+  for key = 0, keys - 1 do
+    local first, step = struct.unpack('>I4I4', hashes, 8 * key + 1)
+    local new = 0
+    for i = 0, page.hashes - 1 do
+      local position, was = (first + i * step + i * i * i) % page.bits, nil
+      if copy then
+        was = bit.band(copy:byte((position - position % 8) / 8 + 1), bit.rshift(0x80, position % 8))
+      else
+        was = redis.call('GETBIT', KEYS[1], start * 8 + position)
+      end
+      if was == 0 and redis.call('SETBIT', KEYS[1], start * 8 + position, 1) == 0 then
+        new = 1
+      end
     end
+    added = added + new
   end
-  if new then
-    count(page, 1)
+  if added > 0 then
+    count(page, added)
   end
 end
 
 local steps = {}
 
--- During a rebuild the hash also goes into the draft, since the scan may be past its row.
-function steps.add(hash)
+-- During a rebuild the hashes also go into the draft, since the scan may be past their rows.
+function steps.add(hashes)
   if redis.call('STRLEN', KEYS[1]) == 0 then
     return 1
   end
   local page = page_at(0)
   if page.bits > 0 then
-    insert(page, hash)
+    insert(page, hashes)
   end
   if page.build ~= NO_BUILD then
     local draft = page_at(page.stop)
     assert(draft.build == page.build)
-    insert(draft, hash)
+    insert(draft, hashes)
   end
   return 1
 end
@@ -82,9 +93,7 @@ function steps.commit(build, fresh, lifetime)
   end
   -- A key that the scan found too changes no byte, and must not count twice.
   count(page, math.min(draft.count, changed))
-  for at = 1, #appended - 7, 8 do
-    insert(page, appended:sub(at, at + 7))
-  end
+  insert(page, appended)
   return 1
 end
 
