@@ -11,7 +11,7 @@ use crate::{
     trust::{REVOKED, ReadTrust, Validity},
 };
 use futures_util::future::join_all;
-use std::slice::from_ref;
+use std::{ptr, slice::from_ref};
 
 /// `running` is that of the key's flight, or a new one if it has none.
 pub(crate) async fn make_due<V: CacheValue>(
@@ -56,14 +56,16 @@ fn make_copy_due<V: CacheValue>(
 ) {
     let (cache, mut load) = (&copies.cache, running.load.lock());
     load.refreshed = true;
-    let (mark, copy) = (cache.marks.take(&address.name), copies.get(address));
+    let copy = copies.get(address);
     copy.as_ref().inspect(|copy| copy.mark_due());
     let mut tags = copy.as_ref().map(|copy| copy.validity.tags.clone()).unwrap_or_default();
     cache.coherence.tags.replace_local(carried, [&mut load.tags, &mut tags], &address.tags);
     drop(load);
     if let Some(copy) = copy.filter(|_| !carried.is_empty()) {
         let moved = copy.resting_on(Validity::new(copy.validity.trust.clone(), tags, None));
-        copies.local.insert(&moved, || cache.marks.undisturbed(mark));
+        // A load may have stored a newer copy meanwhile, or an invalidation removed this one.
+        let held = || copies.local.get(address.local_key());
+        copies.local.insert(&moved, || held().is_some_and(|held| ptr::eq(&*held, &*copy)));
     }
     copies.pages.as_ref().inspect(|pages| pages.add(address.text()));
 }
