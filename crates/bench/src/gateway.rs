@@ -3,8 +3,10 @@
 //! Each server has one core, and wrk another. The figure is hits for each second of CPU that the
 //! server's processes used, user and system, so it holds even when wrk cannot keep the server busy.
 
+pub mod change_log;
 mod client;
 mod origin;
+mod process;
 mod proxy;
 pub mod wide;
 

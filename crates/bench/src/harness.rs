@@ -20,6 +20,7 @@ pub struct Scale {
     pub redis_keys: usize,
     pub cold_keys: usize,
     pub memory_keys: u64,
+    pub changed_rows: u64,
     pub callers_per_process: usize,
     pub load_millis: &'static [u64],
     /// What a second in the schedule of an overload row lasts.
@@ -35,6 +36,7 @@ impl Scale {
         redis_keys: 50_000,
         cold_keys: 10_000,
         memory_keys: 1_000_000,
+        changed_rows: 500_000,
         callers_per_process: 400,
         // These end at five different points of the recipe's 50 ms polling cycle, its best included.
         load_millis: &[60, 95, 130, 165, 200],
@@ -49,6 +51,7 @@ impl Scale {
         redis_keys: 512,
         cold_keys: 128,
         memory_keys: 2000,
+        changed_rows: 6000,
         callers_per_process: 20,
         load_millis: &[60],
         overload_second: Duration::from_millis(50),
@@ -108,6 +111,10 @@ impl Bench {
         self.ran_a_row.get()
     }
 
+    pub fn selects(&self, name: &str) -> bool {
+        self.filters.is_empty() || self.filters.iter().any(|filter| name.contains(filter))
+    }
+
     /// Measures and prints a row, if the filters select it. `set_up` gets a Redis of the row's own, and returns
     /// Floodwall's contender followed by the peers'.
     pub fn row<'a, const N: usize>(
@@ -154,7 +161,7 @@ impl Bench {
         units: [Unit; N],
         set_up: impl FnOnce(&str) -> Result<Vec<Contender<'a, N>>>,
     ) -> Result<()> {
-        if !self.filters.is_empty() && !self.filters.iter().any(|filter| name.contains(filter)) {
+        if !self.selects(name) {
             return Ok(());
         }
         let _runtime = self.runtime.enter();

@@ -5,6 +5,7 @@
 mod batch;
 mod gateway;
 mod harness;
+mod invalidation;
 mod local_hit;
 mod memory;
 mod overload;
@@ -24,10 +25,10 @@ use clap::Parser;
 use harness::{Bench, Scale};
 
 /// Measures Floodwall beside its peers and prints a Markdown table. Needs redis-server, for
-/// overload also PostgreSQL, and for gateway-hit wrk, nginx and Varnish.
+/// overload also PostgreSQL, for change-log PostgreSQL and MariaDB, and for gateway-hit wrk, nginx and Varnish.
 #[derive(Parser)]
 struct Args {
-    /// Run only the rows whose name contains one of these, such as local-hit, redis-hit, cold-keys, stampede, overload, gateway-hit or zipf
+    /// Run only the rows whose name contains one of these, such as local-hit, redis-hit, cold-keys, stampede, overload, change-log, gateway-hit or zipf
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
 
@@ -80,16 +81,19 @@ fn main() -> Result<()> {
     local_hit::rows(&bench)?;
     redis_hit::rows(&bench)?;
     batch::rows(&bench)?;
+    invalidation::rows(&bench)?;
     stampede::rows(&bench)?;
     replay::rows(&bench, &args.traces)?;
     memory::rows(&bench)?;
+    let mut followed_a_log = false;
     // These need more programs, so a quick run takes them only by name.
     if !args.quick || !args.filters.is_empty() {
         overload::rows(&bench)?;
         gateway::rows(&bench)?;
+        followed_a_log = gateway::change_log::print(&bench)?;
     }
     ensure!(
-        bench.ran_a_row(),
+        bench.ran_a_row() || followed_a_log,
         "no row's name contains any of {:?}: try local-hit, redis-hit, cold-keys or stampede",
         args.filters
     );

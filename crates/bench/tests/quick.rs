@@ -43,6 +43,7 @@ fn a_quick_run_prints_every_row_and_a_stampede_loads_once() {
         ("redis-hit/tier-off/", "GET + JSON", 6),
         ("cold-keys/", "moka + recipe", 1),
         ("get-many/", "MGET + MessagePack", 1),
+        ("invalidate-many/", "pipeline of DELs", 3),
         ("memory/warm-up", "a tenth of the keys", 1),
         ("memory/small-entry", "moka", 1),
         ("stampede/", "recipe", 3),
@@ -83,6 +84,23 @@ fn the_overload_rows_count_queries_below_each_cache() {
     // The same count does see a fleet that has no ceiling.
     for line in peaks().filter(|line| line.unit.ends_with("back")) {
         assert_eq!(line.peer_figure > 24.0, line.peer == "moka + recipe", "{line:?}");
+    }
+}
+
+#[test]
+fn the_change_log_table_tells_invalidating_from_clearing() {
+    let output = bench(&["change-log"]);
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let text = String::from_utf8(output.stdout).unwrap();
+    let figures = |work: &str, unit: &str| -> [f64; 2] {
+        let start = format!("| change-log/{work} | {unit} |");
+        let cells = text.lines().find_map(|line| line.strip_prefix(&start)).expect(&text);
+        let mut cells = cells.split('|').map(|cell| cell.trim().parse().unwrap());
+        [cells.next().unwrap(), cells.next().unwrap()]
+    };
+    assert!(figures("latency", "ms, p99").iter().all(|&ms| ms > 0.0), "{text}");
+    for (work, keys, clears) in [("1000-row-commits", 6000.0, 0.0), ("one-commit", 0.0, 1.0)] {
+        assert_eq!([figures(work, "keys"), figures(work, "clears")], [[keys; 2], [clears; 2]]);
     }
 }
 

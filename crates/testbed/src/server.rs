@@ -56,6 +56,10 @@ impl Server {
         self.port
     }
 
+    pub fn pid(&self) -> u32 {
+        self.running().as_ref().expect("the server was killed: restart it first").process.id()
+    }
+
     pub fn dir(&self) -> &Path {
         self.dir.path()
     }

@@ -57,3 +57,7 @@ impl Client {
         str::from_utf8(&self.body).is_ok_and(|body| body.contains(text))
     }
 }
+
+pub fn batch_path(ids: impl Iterator<Item = u64>) -> String {
+    format!("/shop?{}", ids.map(|id| format!("key={id}")).collect::<Vec<_>>().join("&"))
+}

@@ -114,8 +114,13 @@ impl Proxy {
     /// User and system time so far, of all the server's processes.
     pub fn cpu_seconds(&self) -> Result<f64> {
         let shell = fs::read_to_string(self.server.dir().join("shell.pid"))?;
-        Ok(ticks_of_tree(shell.trim())? as f64 / rustix::param::clock_ticks_per_second() as f64)
+        cpu_seconds(shell.trim())
     }
+}
+
+/// User and system time so far, of a process and its descendants.
+pub fn cpu_seconds(pid: &str) -> Result<f64> {
+    Ok(ticks_of_tree(pid)? as f64 / rustix::param::clock_ticks_per_second() as f64)
 }
 
 fn ticks_of_tree(pid: &str) -> Result<u64> {

@@ -1,20 +1,17 @@
 //! Every route of `floodwall serve` over SQLite, under the conditions of the library's wide table.
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::time::Instant;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, sqlite::SqliteConnectOptions};
-use testbed::{Redis, Server, wait_until};
+use testbed::{Redis, wait_until};
 use tokio::runtime::Runtime;
 
-use super::client::Client;
-use super::proxy::build_floodwall;
+use super::client::{Client, batch_path};
+use super::process::{binary, patience, serve};
 use crate::harness::Scale;
-use crate::subject::Timeouts;
 use crate::wide::{CASES, Stage, Twist, calls, print_row};
 
 const ROUTES: &str = "cold `GET` | hit | hit, 304 | absent | batch, a key | `DELETE` a key | `DELETE` a tag | `DELETE` a cache | `/metrics` | `/readyz`";
@@ -33,15 +30,6 @@ pub fn print(runtime: &Runtime, scale: Scale) -> Result<()> {
         print_row(name, figures.map(Some));
     }
     Ok(())
-}
-
-/// A quick run times nothing, so it takes the binary that the workspace's build left, if any.
-fn binary(scale: Scale) -> Result<PathBuf> {
-    let sibling = env::current_exe()?.with_file_name("floodwall");
-    if scale.timeouts == Timeouts::Patient && sibling.is_file() {
-        return Ok(sibling);
-    }
-    build_floodwall()
 }
 
 struct Case {
@@ -178,10 +166,7 @@ impl Case {
     }
 
     fn config(&self, redis_url: &str, database: &Path) -> String {
-        let patience = match self.scale.timeouts {
-            Timeouts::Patient => "redis_timeout = '10s'\nlease = '30s'",
-            Timeouts::Default => "",
-        };
+        let patience = patience(self.scale);
         let twist = match self.twist {
             Twist::Tags => "tags = ['shop:{key}', 'all']",
             Twist::Filter => "keys_query = 'SELECT id FROM shop'\nbloom_filter = true",
@@ -207,26 +192,6 @@ impl Case {
             database.display()
         )
     }
-}
-
-/// Returns the admin port too.
-fn serve(binary: &Path, config: String) -> Result<(Server, u16)> {
-    let binary = binary.to_owned();
-    let server = Server::start("listening", move |port, dir| {
-        let admin_port = testbed::free_port();
-        let ports = format!("listen = '127.0.0.1:{port}'\nadmin_listen = '127.0.0.1:{admin_port}'");
-        fs::write(dir.join("config"), format!("{ports}\n{config}")).expect("write the config");
-        fs::write(dir.join("admin_port"), admin_port.to_string()).expect("note the admin port");
-        let mut command = Command::new(&binary);
-        command.current_dir(dir).args(["serve", "config"]);
-        command
-    });
-    let admin_port = fs::read_to_string(server.dir().join("admin_port"))?.parse()?;
-    Ok((server, admin_port))
-}
-
-fn batch_path(ids: Range<u64>) -> String {
-    format!("/shop?{}", ids.map(|id| format!("key={id}")).collect::<Vec<_>>().join("&"))
 }
 
 /// Microseconds for each turn.
