@@ -1,5 +1,6 @@
 //! The Bloom filter. A wrong "absent" is a wrong result, so any doubt about a page means "maybe".
 
+mod pace;
 mod rebuild;
 
 use crate::{

@@ -4,7 +4,7 @@
 //! 2. The scan runs. A row announced before step 1 was committed before it, so the scan sees it.
 //! 3. Each page is replaced and its draft merged in, in one step.
 
-use super::Filter;
+use super::{Filter, pace::Pace};
 use crate::{
     clock::{MILLISECOND, Micros, SECOND, duration},
     stats::FilterStats,
@@ -24,13 +24,11 @@ enum Survey {
 
 impl Filter {
     pub(super) async fn keep_built(self: Arc<Self>) {
-        let (cache, mut failures) = (&self.cache, 0);
+        let (cache, mut failures, mut pace) = (&self.cache, 0, Pace::default());
         loop {
             let started = cache.now();
-            let outcome = self.maintain().await;
-            // However often the filter is voided, the database scans at most a fifth of the time.
-            let rest = (4 * (cache.now() - started))
-                .clamp(100 * MILLISECOND, self.settings.rebuild_every / 2);
+            let outcome = self.maintain(&mut pace).await;
+            let rest = self.rest_after(started, 100 * MILLISECOND);
             match outcome {
                 Ok(good_until) => {
                     failures = 0;
@@ -55,20 +53,36 @@ impl Filter {
         }
     }
 
+    /// However often the filter is voided, the database scans at most a fifth of the time.
+    fn rest_after(&self, started: Micros, least: Micros) -> Micros {
+        (4 * (self.cache.now() - started)).max(least).min(self.settings.rebuild_every / 2)
+    }
+
     /// Returns when to look again.
-    async fn maintain(&self) -> Result<Micros, Setback> {
+    async fn maintain(&self, pace: &mut Pace) -> Result<Micros, Setback> {
         match self.survey().await? {
             Survey::GoodUntil(until) => return Ok(until),
             Survey::Rebuild { .. } if !self.settings.builds => return Err(Setback::Later),
-            Survey::Rebuild { .. } => self.pages.exclusively(self.rebuild()).await?,
+            Survey::Rebuild { .. } => self.rebuild_and_pause(pace).await?,
         }
         let Survey::GoodUntil(until) = self.survey().await? else { return Ok(self.cache.now()) };
         Ok(until)
     }
 
-    async fn rebuild(&self) -> Result<(), Setback> {
-        // The lock's last holder may have just done the work.
-        let Survey::Rebuild { keys } = self.survey().await? else { return Ok(()) };
+    async fn rebuild_and_pause(&self, pace: &mut Pace) -> Result<(), Setback> {
+        let started = self.cache.now();
+        let pause = pace.pause_after_rebuild(started);
+        let rebuild = async {
+            // The lock's last holder may have just done the work.
+            let Survey::Rebuild { keys } = self.survey().await? else { return Ok(0) };
+            self.rebuild(keys).await?;
+            pace.busy_until(self.cache.now() + self.rest_after(started, 0));
+            Ok(if pause > 0 { self.rest_after(started, pause) } else { 0 })
+        };
+        self.pages.exclusively(rebuild).await
+    }
+
+    async fn rebuild(&self, keys: u64) -> Result<(), Setback> {
         let (blank, lifetime) =
             (Page::sized(keys, self.settings.false_positive_rate), self.settings.lifetime());
         let drafts = self.pages.begin(&blank, lifetime + MAX_SCAN).await?;

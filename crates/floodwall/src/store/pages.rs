@@ -18,7 +18,13 @@ use crate::{
 };
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use std::{slice::from_ref, sync::Arc};
+use std::{
+    slice::from_ref,
+    sync::{
+        Arc,
+        atomic::{AtomicI64, Ordering::Relaxed},
+    },
+};
 use tokio::sync::watch;
 
 /// A page as this process may use it.
@@ -75,13 +81,22 @@ pub(crate) struct Pages {
     pub stats: watch::Sender<FilterStats>,
     cache: Arc<Context>,
     local: Box<[Mutex<LocalPage>]>,
+    /// Stands in for the lock when there is no Redis.
+    locked_until: AtomicI64,
 }
 
 impl Pages {
     pub fn new(cache: Arc<Context>, version: u32) -> Self {
         let names = (0..PAGES).map(|index| cache.keys.filter_part(index)).collect();
         let local = (0..PAGES).map(|_| Mutex::default()).collect();
-        Self { version, names, stats: watch::Sender::default(), cache, local }
+        Self {
+            version,
+            names,
+            stats: watch::Sender::default(),
+            cache,
+            local,
+            locked_until: 0.into(),
+        }
     }
 
     pub fn copied(&self, index: usize) -> Option<View> {
@@ -155,12 +170,21 @@ impl Pages {
 
     /// Runs `rebuild` in one process at a time, on pages that are read afresh. The lock only saves
     /// work: each page's own build token keeps two rebuilds from mixing.
+    ///
+    /// `rebuild` returns how long the lock stays taken afterwards.
     pub async fn exclusively(
         &self,
-        rebuild: impl Future<Output = Result<(), Setback>>,
+        rebuild: impl Future<Output = Result<Micros, Setback>>,
     ) -> Result<(), Setback> {
         let Context { store, keys, .. } = &*self.cache;
-        let Ok(remote) = store.remote() else { return rebuild.await };
+        let Ok(remote) = store.remote() else {
+            if self.cache.now() < self.locked_until.load(Relaxed) {
+                return Err(Setback::Later);
+            }
+            return rebuild
+                .await
+                .map(|rest| self.locked_until.store(self.cache.now() + rest, Relaxed));
+        };
         let (lock, token) = (keys.filter_part("lock"), &new_token().to_be_bytes()[..]);
         let swap = |old, new| remote.replace(&lock, (0, old), new, store.lease);
         if !swap(b"".as_slice(), token).await? {
@@ -175,8 +199,11 @@ impl Pages {
             done = rebuild => done,
             lost = keep_renewing(store.lease, renew) => Err(lost),
         };
-        let _ = swap(token, b"").await;
-        outcome
+        let _ = match outcome {
+            Ok(rest @ 1..) => remote.replace(&lock, (0, token), token, rest).await,
+            _ => swap(token, b"").await,
+        };
+        outcome.map(drop)
     }
 
     /// Gives every page a draft like `blank`, which takes the adds from now on.

@@ -1,7 +1,7 @@
 //! The Bloom filter at size, and with Redis in trouble.
 
 use crate::{
-    core::filter::{is_filtered, tight},
+    core::filter::{filters_again, is_filtered, tight},
     link::reads,
     support::*,
 };
@@ -146,4 +146,44 @@ async fn a_scan_whose_first_key_takes_minutes_is_made_once() {
     shops.filter_built().await;
     assert!(is_filtered(&shops, -1).await);
     assert_eq!(scans.loads(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_filter_that_is_cleared_again_and_again_backs_off_and_recovers() {
+    let scans = Db::default();
+    let shops =
+        Db::default().with_filter(Floodwall::in_memory().cache("shop"), tight(), 10, &scans);
+    for junk in 1..=1200 {
+        shops.clear().await.unwrap();
+        shops.get(&-junk).await.unwrap();
+        tokio::time::sleep(ms(100)).await;
+    }
+    assert!((5..=14).contains(&scans.loads()), "{} scans in two minutes", scans.loads());
+    tokio::time::sleep(secs(60)).await;
+    assert!(is_filtered(&shops, -5000).await);
+
+    shops.clear().await.unwrap();
+    assert!(!is_filtered(&shops, -5001).await);
+    tokio::time::sleep(secs(1)).await;
+    assert!(is_filtered(&shops, -5002).await, "after a calm, one clear costs no pause");
+}
+
+#[tokio::test]
+async fn processes_do_not_take_turns_at_scanning_for_a_cache_that_keeps_being_cleared() {
+    let (site, db, scans) = (Site::standalone(), Db::default(), Db::default());
+    let mut fleet = Vec::new();
+    for _ in 0..4 {
+        fleet.push(db.with_filter(site.process().await.cache("shop"), tight(), 10, &scans));
+    }
+    let (began, mut junk) = (std::time::Instant::now(), 0);
+    while began.elapsed() < secs(4) {
+        fleet[0].clear().await.unwrap();
+        for shops in &fleet {
+            junk -= 1;
+            shops.get(&junk).await.unwrap();
+        }
+        tokio::time::sleep(ms(20)).await;
+    }
+    assert!(scans.loads() <= 7, "{} scans", scans.loads());
+    filters_again(&fleet[0]).await;
 }

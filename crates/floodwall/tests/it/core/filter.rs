@@ -17,7 +17,7 @@ pub async fn is_filtered(shops: &Shops, id: i64) -> bool {
     shops.get(&id).await.unwrap().is_none() && shops.stats().filtered > before
 }
 
-async fn filters_again(shops: &Shops) {
+pub async fn filters_again(shops: &Shops) {
     let mut junk = (1_000_000..).map(|id| -id);
     eventually("junk is filtered", async || {
         let before = shops.stats().filtered;
