@@ -1,1 +1,0 @@
-//! Routing and applying, with caches in memory.
