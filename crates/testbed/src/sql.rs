@@ -139,11 +139,12 @@ impl MariaDb {
                 None => mariadb_server(dir),
             };
             command.env("TZ", "EST5EDT,M3.2.0,M11.1.0");
-            command.args(&options).arg("--bind-address=127.0.0.1").arg(format!("--port={port}"));
+            command.arg("--bind-address=127.0.0.1").arg(format!("--port={port}"));
             command.arg("--datadir").arg(dir.join("data")).arg("--tmpdir").arg(dir);
             // `--user` permits root, and is ignored for anyone else.
             command.args(["--user=root", "--socket=socket", "--character-set-server=utf8mb4"]);
             command.args(["--innodb-buffer-pool-size=16M", "--innodb-flush-log-at-trx-commit=0"]);
+            command.args(&options);
             command
         }))
     }

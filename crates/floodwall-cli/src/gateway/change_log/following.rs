@@ -12,7 +12,7 @@ use super::{
     explain::{Findings, examine},
     followed::Followed,
     listener::{self, Listener},
-    log::{LogSettings, SqliteLog},
+    log::{LogSettings, MySqlLog, SqliteLog},
     report::Report,
 };
 use crate::gateway::{database::Database, sql::Dialect};
@@ -30,7 +30,10 @@ macro_rules! with_log {
         match database.dialect() {
             Dialect::Postgres => anyhow::bail!("PostgreSQL's log cannot be read yet"),
             // One arm for each database.
-            Dialect::MySql => anyhow::bail!("MySQL's log cannot be read yet"),
+            Dialect::MySql => {
+                let $log = MySqlLog::new(database, settings)?;
+                $work
+            }
             Dialect::Sqlite => {
                 let $log = SqliteLog::new(database, settings)?;
                 $work

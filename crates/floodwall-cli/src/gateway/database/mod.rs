@@ -47,6 +47,7 @@ pub struct Database {
     scans: Arc<Semaphore>,
     settings: Settings,
     identity: Identity,
+    url: Arc<str>,
 }
 
 /// Entries that were loaded from a server that then turned out to have been replaced.
@@ -63,11 +64,19 @@ impl Database {
         let size = settings.budget.max(2);
         let (doubted, doubts) = mpsc::unbounded_channel();
         let pool = Pool::new(Driver::new(target, settings.numeric_booleans), size, doubted);
-        Ok((Self { pool, scans: Arc::new(Semaphore::new(1)), settings, identity }, doubts))
+        Ok((
+            Self { pool, scans: Arc::new(Semaphore::new(1)), settings, identity, url: url.into() },
+            doubts,
+        ))
     }
 
     pub fn dialect(&self) -> Dialect {
         self.pool.driver.dialect()
+    }
+
+    /// It may hold a password.
+    pub fn url(&self) -> &str {
+        &self.url
     }
 
     /// All of the URL and settings that decides the values, and no password.

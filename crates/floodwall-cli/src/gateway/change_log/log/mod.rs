@@ -1,9 +1,11 @@
 //! One reader of the change log for each kind of database.
 
 mod interface;
+mod mysql;
 mod sqlite;
 
 #[allow(unused_imports)]
 pub use self::interface::{Attached, Log, LogSettings, Stream, Unmet};
+pub use self::mysql::MySqlLog;
 #[allow(unused_imports)]
 pub use self::sqlite::SqliteLog;
