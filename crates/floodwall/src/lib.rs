@@ -53,6 +53,7 @@ pub use cached::{Cached, Meta, Source};
 pub use error::{BoxError, Error, ErrorKind};
 pub use family::spelling_forms;
 pub use filter::BloomFilter;
+pub use fleet::{Checkpoint, Election, Outcome, Peer};
 pub use flight::{WhenDown, untimed};
 pub use key::{Key, KeyWriter};
 pub use stats::{CacheStats, FilterStats, HotKey, Latency, RedisHealth, Stats};

@@ -97,6 +97,11 @@ impl Namespace {
         format!("{}#shares", self.0).as_bytes().into()
     }
 
+    /// Who leads a job, and the checkpoints of those who have.
+    pub fn election(&self, name: &str) -> Name {
+        format!("{}#election:{name}", self.0).as_bytes().into()
+    }
+
     /// Written only by a check. It routes a command that needs a key to some server.
     pub fn probe(&self, number: usize) -> Name {
         format!("{}#probe:{number}", self.0).as_bytes().into()

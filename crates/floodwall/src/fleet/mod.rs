@@ -1,13 +1,17 @@
-//! What processes agree on: their shares of `max_fleet_loads`.
+//! What processes agree on: their shares of `max_fleet_loads`, and who leads a job.
 //!
 //! A process reports its demand to a ledger in Redis, and leases a share that caps its budget. The
 //! ledger gives a permit to one process only after another has reported that it no longer uses it.
 
 mod division;
+mod election;
 mod member;
+mod roll;
 mod scan;
 #[cfg(test)]
 mod simulation;
+
+pub use election::{Checkpoint, Election, Outcome, Peer};
 
 pub(crate) use scan::{CountedSource, ScanPermit};
 

@@ -3,15 +3,14 @@
 //! Offsets are polled, since `WAIT` would stall the link and needs a right of its own.
 
 use super::{Redis, node::Node, replica::primary_state};
-use crate::clock::{Micros, SECOND};
+use crate::{clock::Micros, defaults::REPLAY_WINDOW};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use redis::InfoDict;
 use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
-/// Replication is asynchronous, so for this long a failover may lose what a primary acknowledged.
-pub(crate) const RETENTION: Micros = 60 * SECOND;
+pub(crate) const RETENTION: Micros = REPLAY_WINDOW.as_micros() as Micros;
 
 #[derive(Default)]
 pub(super) struct Replicas {

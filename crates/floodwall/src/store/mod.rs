@@ -4,6 +4,7 @@
 //! has to go without Redis says why, as a [`NoRedis`].
 
 mod address;
+mod board;
 mod context;
 mod copies;
 mod delivery;
@@ -27,6 +28,7 @@ mod values;
 pub use inspect::{EntryState, Inspection};
 
 pub(crate) use address::{Address, Keyspace};
+pub(crate) use board::{read_board, replace_board};
 pub(crate) use context::{Context, SILENCE, Version};
 pub(crate) use copies::{Copies, Evidence, Loaded};
 pub(crate) use inspect::inspect;
@@ -154,6 +156,11 @@ impl Store {
 
     pub fn undelivered(&self) -> usize {
         self.remote().map_or(0, |remote| remote.log.undelivered_count())
+    }
+
+    /// Unlike [`Self::undelivered`], it counts a flush that may turn out to need a replay.
+    pub fn has_backlog(&self) -> bool {
+        self.remote().is_ok_and(|remote| remote.log.backlog() > 0)
     }
 
     pub async fn check(&self) -> Result<Vec<String>, Error> {

@@ -12,7 +12,7 @@ pub use shutdown::ShutdownReport;
 use crate::{
     cache::{CacheBuilder, Changes, Resources},
     error::Error,
-    fleet::ScanPermit,
+    fleet::{Election, ScanPermit},
     stats::Stats,
 };
 use std::{fmt, sync::Arc, time::Duration};
@@ -90,6 +90,28 @@ impl Floodwall {
     /// load to end, so give it a timeout. The query must not read a cache.
     pub async fn urgent<F: Future>(&self, query: F) -> Result<F::Output, Error> {
         urgent::run(&self.resources, query).await
+    }
+
+    /// Joins the election called `name`. Of the processes that give the same `seat`, one leads.
+    /// All of them see the checkpoints of every seat.
+    pub fn election(&self, name: &str, seat: &str) -> Result<Election, Error> {
+        Election::new(self.resources.store.clone(), name, seat)
+    }
+
+    /// Whether Redis has taken every invalidation that this process had to queue.
+    pub fn has_delivered(&self) -> bool {
+        !self.resources.store.has_backlog()
+    }
+
+    /// Whether, within `patience`, every replica is seen to have the invalidations that this process
+    /// has finished so far. A failover then loses none of them, even if this process is gone.
+    pub async fn await_replicas(&self, patience: Duration) -> bool {
+        let store = &self.resources.store;
+        let links = store.links_made();
+        self.has_delivered()
+            && store.await_replicas(patience).await == (0, false)
+            && self.has_delivered()
+            && store.links_made() == links
     }
 
     /// Health, the budget and every cache's counters, in this process.
