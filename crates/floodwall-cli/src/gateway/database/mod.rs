@@ -88,6 +88,11 @@ impl Database {
         self.pool.take().await.map(drop)
     }
 
+    /// Not merely slow, full or refusing the login. It keeps no connection.
+    pub async fn is_unreachable(&self) -> bool {
+        self.pool.is_unreachable().await
+    }
+
     /// From now on, the pool keeps no more connections than `share` gives.
     pub fn follow_share(&self, share: impl Fn() -> Option<usize> + Send + Sync + 'static) {
         self.pool.share.get_or_init(|| Box::new(share));

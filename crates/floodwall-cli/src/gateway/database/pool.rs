@@ -147,6 +147,19 @@ impl Pool {
         turn.await.expect("the pool outlives its waiters, and answers each")
     }
 
+    /// Logs in afresh, since an idle connection may be dead and not know it.
+    pub async fn is_unreachable(&self) -> bool {
+        let began = Instant::now();
+        match self.driver.connect().await {
+            Ok(connection) => {
+                let _ = timeout(CLOSE_TIMEOUT, connection.close()).await;
+                false
+            }
+            Err(NoConnection { reason: Reason::Full | Reason::Rejected, .. }) => false,
+            Err(_) => self.state().last_answer < began,
+        }
+    }
+
     pub fn note_write(&self) {
         self.state().address.note_write();
     }

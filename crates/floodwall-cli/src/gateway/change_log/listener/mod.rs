@@ -1,39 +1,115 @@
 //! One gateway of the fleet reads the log. Every gateway learns how far that one has come.
+//!
+//! Gateways that follow the same caches of the same database stand for one seat. During a deploy
+//! that changes the caches there are two seats, and two listeners.
 
+mod backlog;
+mod candidate;
+mod context;
+mod cover;
+mod lag;
+mod note;
+mod plan;
+mod questions;
+mod report;
+mod session;
 mod status;
+mod succession;
+mod sweep;
+mod timing;
+mod trail;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
 
-use floodwall::Floodwall;
+use floodwall::{Floodwall, RedisHealth};
+use tokio::{sync::watch, task::JoinSet, time::timeout};
+use xxhash_rust::xxh3::xxh3_64;
 
 #[allow(unused_imports)]
 pub use self::status::{Role, Status};
-use super::{followed::Followed, log::Log};
-use crate::gateway::database::Database;
+use self::{
+    candidate::Candidate,
+    context::Context,
+    lag::Lags,
+    report::{Report, Reporter},
+    timing::Timing,
+};
+use super::{effects::Applier, followed::Followed, log::Log};
+use crate::gateway::{database::Database, sql::Dialect};
 
-pub struct Listener;
+/// Dropping it hangs up with no handover.
+pub struct Listener {
+    report: watch::Receiver<Report>,
+    lags: Arc<Lags>,
+    rows: Arc<AtomicU64>,
+    /// It is closed once the candidate has retired.
+    stop: watch::Sender<Option<Instant>>,
+    _tasks: JoinSet<()>,
+}
 
 /// Does not wait for the database or for Redis.
 pub fn start(
-    _wall: &Floodwall,
-    _database: &Database,
-    _log: impl Log,
-    _followed: Vec<Arc<Followed>>,
-    _max_lag: Duration,
+    wall: &Floodwall,
+    database: &Database,
+    log: impl Log,
+    followed: Vec<Arc<Followed>>,
+    max_lag: Duration,
 ) -> Listener {
-    Listener
+    let context = Arc::new(Context {
+        wall: wall.clone(),
+        database: database.clone(),
+        log,
+        fingerprints: followed.iter().map(|followed| plan::fingerprint(followed)).collect(),
+        applier: Applier::new(wall, database, &followed),
+        followed,
+        timing: Timing::new(max_lag),
+        rows: Arc::default(),
+    });
+    // Each host has its own copy of a SQLite file, so each gateway watches its own.
+    let is_shared =
+        wall.stats().redis != RedisHealth::NotUsed && database.dialect() != Dialect::Sqlite;
+    let electorate = if is_shared { wall.clone() } else { Floodwall::in_memory() };
+    let seat = format!("{:?}", BTreeSet::from_iter(&context.fingerprints));
+    let election = |job| {
+        let name = format!("{job}-{:016x}", xxh3_64(database.identity().present.as_bytes()));
+        electorate.election(&name, &seat).expect("the name is short, and of allowed letters")
+    };
+
+    let lags = Arc::new(Lags::new(context.followed.len()));
+    let ((reporter, report), (stop, stopped)) =
+        (watch::channel(Report::default()), watch::channel(None));
+    let standing = (election("listener"), is_shared);
+    let candidate =
+        Candidate::new(context.clone(), standing, lags.clone(), Reporter::new(reporter));
+    let mut tasks = JoinSet::new();
+    tasks.spawn(candidate.run(stopped));
+    tasks.spawn(lag::watch(context.clone(), lags.clone()));
+    tasks.spawn(sweep::run(context.clone(), lags.clone(), election("sweeper")));
+    Listener { report, lags, rows: context.rows.clone(), stop, _tasks: tasks }
 }
 
 impl Listener {
     pub fn status(&self) -> Status {
-        Status::default()
+        let status = self.report.borrow().status.clone();
+        Status { lag: self.lags.longest(), rows: self.rows.load(Relaxed), ..status }
     }
 
     /// Why the gateway is not ready yet.
     pub fn obstacle(&self) -> Option<String> {
-        Some("no one listens to the change log yet".into())
+        let Report { status, is_ready } = self.report.borrow().clone();
+        (!is_ready).then(|| status.fault.unwrap_or("no one follows the change log yet".into()))
     }
 
     /// Hands over to another gateway. Call it before the `Floodwall` shuts down.
-    pub async fn stop(&self, _deadline: Duration) {}
+    pub async fn stop(&self, deadline: Duration) {
+        self.stop.send_replace(Some(Instant::now() + deadline));
+        let _ = timeout(deadline, self.stop.closed()).await;
+    }
 }

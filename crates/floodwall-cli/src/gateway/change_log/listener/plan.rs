@@ -1,0 +1,146 @@
+//! Which caches can be followed as the database now stands, and by what rules.
+
+use std::{
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
+
+use anyhow::{Error, Result};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::note::{CatalogHash, Fingerprint};
+use crate::gateway::change_log::{
+    catalog::{Catalog, Names, RelationKind},
+    followed::Followed,
+    log::{Log, Unmet},
+    rule::CacheRules,
+    rules,
+    subject::Subject,
+    survey::survey,
+};
+
+pub fn fingerprint(Followed { subject, groups, .. }: &Followed) -> Fingerprint {
+    let Subject { cache, key, query, keys_query, depends_on, dialect: _ } = subject;
+    let tables = Vec::from_iter(depends_on.iter().map(|it| (&it.table, &it.key)));
+    let all = serde_json::json!([cache, key.types(), query, keys_query, tables, groups]);
+    xxh3_64(all.to_string().as_bytes())
+}
+
+#[derive(PartialEq)]
+pub struct CachePlan {
+    pub rules: CacheRules,
+    pub hash: CatalogHash,
+}
+
+#[derive(PartialEq)]
+pub struct Plan {
+    pub catalog: Catalog,
+    /// For each cache. An error says why it cannot be followed.
+    pub caches: Vec<Result<CachePlan, String>>,
+    /// Why none can.
+    pub obstacle: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Plan {
+    pub async fn make(log: &impl Log, followed: &[Arc<Followed>]) -> Result<Self> {
+        let subjects = Vec::from_iter(followed.iter().map(|it| it.subject.clone()));
+        let (catalog, all_rules) = survey(log, &subjects).await?;
+        let unmet = log.unmet(&catalog).await?;
+        let lacks_something = required(&unmet).is_some();
+        let obstacle =
+            if lacks_something { required(&log.unmet(&Catalog::default()).await?) } else { None };
+        let optional = unmet.iter().filter(|unmet| !unmet.is_required);
+        let (mut caches, mut warnings) = (Vec::new(), Vec::from_iter(optional.map(describe)));
+        for (subject, rules) in subjects.iter().zip(all_rules) {
+            let mut plan = rules.map_err(|refusal| format!("{refusal:#}")).map(|rules| {
+                let part = part_of(&catalog, subject, &rules);
+                (CachePlan { rules, hash: hash(&part) }, part)
+            });
+            if let Ok((CachePlan { rules, .. }, part)) = &plan {
+                warnings.extend(
+                    rules.warnings.iter().map(|it| format!("cache `{}`: {it}", subject.cache)),
+                );
+                if lacks_something
+                    && obstacle.is_none()
+                    && let Some(fault) = required(&log.unmet(part).await?)
+                {
+                    plan = Err(fault);
+                }
+            }
+            let uncovered = |why| format!("cache `{}` is not followed: {why}", subject.cache);
+            caches.push(plan.map(|(plan, _)| plan).map_err(uncovered));
+        }
+        // What no single cache accounts for may bear on all of them.
+        let unexplained = required(&unmet).filter(|_| caches.iter().all(Result::is_ok));
+        Ok(Self { catalog, caches, obstacle: obstacle.or(unexplained), warnings })
+    }
+
+    /// One question, where [`Self::make`] asks several and parses every query.
+    pub async fn has_same_catalog(&self, log: &impl Log) -> Result<bool> {
+        let relations = self.catalog.resolved.keys().cloned().collect();
+        let names =
+            Names { relations, functions: self.catalog.functions.keys().cloned().collect() };
+        Ok(log.look_up(&names).await? == self.catalog)
+    }
+
+    pub fn require_no_obstacle(&self) -> Result<()> {
+        self.obstacle.clone().map_or(Ok(()), |obstacle| Err(Error::msg(obstacle)))
+    }
+
+    pub fn fault(&self) -> Option<String> {
+        let faults = Vec::from_iter(self.caches.iter().filter_map(|it| it.as_ref().err().cloned()));
+        self.obstacle.clone().or((!faults.is_empty()).then(|| faults.join("\n")))
+    }
+
+    pub fn rules(&self) -> Vec<Option<CacheRules>> {
+        self.caches.iter().map(|plan| plan.as_ref().ok().map(|plan| plan.rules.clone())).collect()
+    }
+}
+
+fn describe(Unmet { problem, fix, .. }: &Unmet) -> String {
+    format!("{}. Fix: {fix}", problem.trim_end_matches('.'))
+}
+
+fn required(unmet: &[Unmet]) -> Option<String> {
+    let texts = Vec::from_iter(unmet.iter().filter(|unmet| unmet.is_required).map(describe));
+    (!texts.is_empty()).then(|| texts.join("\n"))
+}
+
+/// The part of the catalog that one cache rests on. Other caches do not change it.
+fn part_of(catalog: &Catalog, subject: &Subject, rules: &CacheRules) -> Catalog {
+    let Names { relations, functions } = rules::names(subject, catalog);
+    let mut part = Catalog::default();
+    part.resolved.extend(relations.into_iter().filter_map(|name| {
+        let resolved = catalog.resolved.get(&name)?.clone();
+        Some((name, resolved))
+    }));
+    part.functions.extend(functions.into_iter().filter_map(|name| {
+        let function = catalog.functions.get(&name)?.clone();
+        Some((name, function))
+    }));
+    let mut next = Vec::from_iter(part.resolved.values().flatten().chain(&rules.relations));
+    next.extend(rules.rules.iter().map(|rule| &rule.table));
+    while let Some(name) = next.pop() {
+        if let Some(relation) = catalog.relations.get(name)
+            && part.relations.insert(name.clone(), relation.clone()).is_none()
+            && let RelationKind::Table(table) = &relation.kind
+        {
+            next.extend(&table.logged_as);
+            next.extend(table.silent_cascades.iter().map(|cascade| &cascade.parent));
+        }
+    }
+    part
+}
+
+fn hash(part: &Catalog) -> CatalogHash {
+    let (Catalog { resolved, mut relations, functions }, mut hasher) = (part.clone(), Xxh3::new());
+    // An index changes no answer.
+    for relation in relations.values_mut() {
+        if let RelationKind::Table(table) = &mut relation.kind {
+            table.indexes.clear();
+        }
+    }
+    (resolved, relations, functions).hash(&mut hasher);
+    hasher.finish() as CatalogHash
+}

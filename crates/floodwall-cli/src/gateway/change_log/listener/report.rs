@@ -1,0 +1,86 @@
+//! Turns what a gateway knows into its status, and logs each change once.
+
+use std::collections::HashSet;
+
+use tokio::sync::watch;
+
+use super::{
+    note::{Note, Peer, Phase},
+    status::{Role, Status},
+};
+
+/// The status, but for its lag and rows.
+#[derive(Clone, Default)]
+pub struct Report {
+    pub status: Status,
+    /// Once true, it stays so.
+    pub is_ready: bool,
+}
+
+pub struct Reporter {
+    report: watch::Sender<Report>,
+    warned: HashSet<String>,
+}
+
+impl Reporter {
+    pub fn new(report: watch::Sender<Report>) -> Self {
+        Self { report, warned: HashSet::new() }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.report.borrow().is_ready
+    }
+
+    pub fn set_ready(&self) {
+        self.report.send_modify(|report| report.is_ready = true);
+    }
+
+    pub fn warn(&mut self, warnings: &[String]) {
+        for warning in warnings {
+            if !self.warned.contains(warning) {
+                tracing::warn!(warning, "the change log could be followed more exactly");
+                self.warned.insert(warning.clone());
+            }
+        }
+    }
+
+    pub fn update(&self, own: &Note, peers: &[Peer]) {
+        let (old, new) = (self.report.borrow().status.clone(), status_of(own, peers));
+        match (old.role, new.role) {
+            (Role::Listening, Role::Listening) => {}
+            (_, Role::Listening) => tracing::info!("following the change log"),
+            (Role::Listening, _) => tracing::info!("no longer following the change log"),
+            // While attempts fail, the fault is the news.
+            (Role::Standby, Role::Attaching) if new.fault.is_none() => {
+                tracing::info!("attaching to the change log");
+            }
+            _ => {}
+        }
+        match (&new.fault, &new.listener) {
+            (Some(fault), _) if old.fault != new.fault => {
+                tracing::error!(fault, "the change log is not followed in full");
+            }
+            (None, _) if old.fault.is_some() => tracing::info!("the change log is followed again"),
+            (_, Some(listener)) if old.listener != new.listener && new.role == Role::Standby => {
+                tracing::info!(listener, "another gateway follows the change log");
+            }
+            _ => {}
+        }
+        self.report.send_modify(|report| report.status = new);
+    }
+}
+
+fn status_of(own: &Note, peers: &[Peer]) -> Status {
+    let role = match own.phase {
+        Phase::Idle => Role::Standby,
+        Phase::Attaching => Role::Attaching,
+        Phase::Inheriting(_) | Phase::Listening => Role::Listening,
+    };
+    let leader = peers.iter().find(|peer| peer.has_our_seat).map(|peer| &peer.note);
+    let listener = leader.into_iter().chain([own]).find(|note| note.phase.is_attached());
+    let fault = match listener {
+        Some(listener) => listener.fault.clone(),
+        None => own.fault.clone().or(leader.and_then(|leader| leader.fault.clone())),
+    };
+    Status { role, listener: listener.map(|note| note.process.clone()), fault, ..Status::default() }
+}
