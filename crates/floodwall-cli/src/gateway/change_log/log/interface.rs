@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::gateway::change_log::{
-    catalog::{Catalog, Names},
+    catalog::{Catalog, Names, TableName},
     event::{Event, Position},
 };
 
@@ -27,6 +27,11 @@ pub trait Log: Send + Sync + 'static {
 
     /// The settings, rights and publications that following the catalog's tables still needs.
     fn unmet(&self, catalog: &Catalog) -> impl Future<Output = Result<Vec<Unmet>>> + Send;
+
+    /// How to have the log give this table's old values, if it lacks some and there is a safe way.
+    fn old_values(&self, _: &TableName) -> impl Future<Output = Result<Option<Unmet>>> + Send {
+        async { Ok(None) }
+    }
 
     /// Starts reading at `from` if the log allows that, and otherwise at its present end.
     fn attach(

@@ -24,6 +24,9 @@ use super::{
     tls::{Mode, Tls},
 };
 
+/// Names and values for a login's first message.
+type Startup = &'static [(&'static str, &'static str)];
+
 pub struct Target {
     hosts: Vec<Host>,
     shuffles_hosts: bool,
@@ -90,6 +93,15 @@ enum Role {
 impl Target {
     /// Tries each address of each host in turn, until one lets us in or turns us away.
     pub async fn connect(&self) -> Result<Wire, NoConnection> {
+        self.connect_with(&[]).await
+    }
+
+    /// To a WAL sender, which can stream the database's changes.
+    pub async fn connect_for_replication(&self) -> Result<Wire, NoConnection> {
+        self.connect_with(&[("replication", "database")]).await
+    }
+
+    async fn connect_with(&self, extra: Startup) -> Result<Wire, NoConnection> {
         let mut hosts: Vec<_> = self.hosts.iter().collect();
         if self.shuffles_hosts {
             fastrand::shuffle(&mut hosts);
@@ -97,7 +109,7 @@ impl Target {
         let (mut causes, mut is_silent) = (Vec::new(), false);
         for &role in self.roles {
             for host in &hosts {
-                let failure = match self.connect_to_host(host, role).await {
+                let failure = match self.connect_to_host(host, role, extra).await {
                     Ok(wire) => return Ok(wire),
                     Err(failure) if is_final(&failure) => return Err(failure),
                     Err(failure) => failure,
@@ -116,10 +128,16 @@ impl Target {
         &self.local_settings
     }
 
-    async fn connect_to_host(&self, host: &Host, role: Role) -> Result<Wire, NoConnection> {
+    async fn connect_to_host(
+        &self,
+        host: &Host,
+        role: Role,
+        extra: Startup,
+    ) -> Result<Wire, NoConnection> {
         let mut outcome = Err(Reason::Unreachable.because("the name has no address"));
         for address in within(self.timeout, host.addresses()).await? {
-            let attempt = async { require(role, self.negotiate(host, address).await?).await };
+            let attempt =
+                async { require(role, self.negotiate(host, address, extra).await?).await };
             outcome = within(self.timeout, attempt).await;
             if outcome.as_ref().err().is_none_or(is_final) {
                 break;
@@ -129,8 +147,14 @@ impl Target {
     }
 
     /// Logs in with TLS or without, and then the other way if the mode allows both.
-    async fn negotiate(&self, host: &Host, address: Address) -> Result<Wire, NoConnection> {
-        let credentials = self.credentials(host).await?;
+    async fn negotiate(
+        &self,
+        host: &Host,
+        address: Address,
+        extra: Startup,
+    ) -> Result<Wire, NoConnection> {
+        let mut credentials = self.credentials(host).await?;
+        credentials.startup.extend(extra.iter().map(|&(name, value)| (name, value.into())));
         let log_in = async |route: Route, stream| {
             login::log_in(Wire::new(stream, route), &credentials, &self.safeguards).await
         };

@@ -9,7 +9,7 @@ use postgres_protocol::message::{
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::route::{Canceller, Route, Stream};
+use super::route::{Canceller, Io, Route, Stream};
 
 const READ_BYTES: usize = 8 << 10;
 /// No message of a login comes near this, but another protocol's greeting may seem to.
@@ -93,6 +93,11 @@ impl Wire {
 
     pub fn canceller(&self) -> Canceller {
         self.canceller.clone()
+    }
+
+    /// What was read and not yet parsed, and the socket, for messages too long to be held whole.
+    pub fn into_bytes(self) -> (BytesMut, Box<dyn Io>) {
+        (self.incoming, self.stream.io)
     }
 
     pub(super) fn stream(&self) -> &Stream {

@@ -1,0 +1,298 @@
+//! What the system catalogs say of some names, in one snapshot and with no lock on a table.
+//!
+//! A catalog row's `xmin` moves with each DDL that touches it, even if a second one undoes the
+//! first. `VACUUM` and `ANALYZE` write in place, and leave it alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::gateway::change_log::catalog::{NamePart, Names, TableName, WrittenName};
+
+pub type Oid = u32;
+
+/// Objects below 16384 came with the server. Each set is passed on as an array, which keeps the
+/// planner's estimate too low for it to compile the query.
+pub const FACTS: &str = "WITH given AS MATERIALIZED (SELECT $1::text::jsonb AS names),
+publication AS MATERIALIZED (
+    SELECT oid, xmin, puballtables, pubviaroot,
+        pubinsert AND pubupdate AND pubdelete AND pubtruncate AS has_every_action
+    FROM pg_publication WHERE pubname = (SELECT names->>'publication' FROM given)::name),
+written AS MATERIALIZED (
+    SELECT place, item->>0 AS sort, (item->>1)::name AS name, ARRAY(
+        SELECT n.oid FROM unnest(CASE WHEN item->>2 IS NULL THEN current_schemas(true)
+            ELSE ARRAY[(item->>2)::name] END) WITH ORDINALITY path (name, rank)
+        JOIN pg_namespace n ON nspname = path.name ORDER BY rank) AS schemas
+    FROM unnest(ARRAY(SELECT jsonb_array_elements(names->'written') FROM given))
+        WITH ORDINALITY list (item, place)),
+resolved AS MATERIALIZED (
+    SELECT place, (SELECT oid FROM pg_class WHERE relname = name AND relnamespace = ANY (schemas)
+        ORDER BY array_position(schemas, relnamespace) LIMIT 1) AS oid
+    FROM written WHERE sort = 'relation')
+SELECT
+(SELECT to_json(publication) FROM publication) AS publication,
+ARRAY(SELECT oid::bigint FROM resolved ORDER BY place) AS resolved,
+ARRAY(SELECT (
+    SELECT json_build_object(
+        'revision', concat(string_agg(concat(p.oid, ':', p.xmin), ' ' ORDER BY p.oid)),
+        'is_opaque', coalesce(bool_or(CASE
+            WHEN p.oid < 16384 THEN proname ~ ('_to_xml|^ts_(stat|rewrite)$|^lo(_|read$)'
+                || '|^(curr|next|last|set)val$|_privilege$|_description$|^to_reg|^pg_(get|stat'
+                || '|read|ls|sequence|relation|total|table|indexes|database|partition|logical|has)_')
+            WHEN prokind = 'a' THEN EXISTS (
+                SELECT FROM pg_aggregate JOIN pg_proc step ON step.oid = ANY (ARRAY[aggtransfn,
+                    aggfinalfn, aggcombinefn, aggmtransfn, aggminvtransfn, aggmfinalfn]::oid[])
+                WHERE aggfnoid = p.oid AND step.oid >= 16384 AND step.provolatile <> 'i')
+            ELSE provolatile <> 'i' END), false))
+    FROM pg_proc p WHERE proname = name AND pronamespace = ANY (schemas))
+    FROM written WHERE sort = 'function' ORDER BY place) AS functions,
+ARRAY(SELECT json_build_object(
+    'oid', c.oid::bigint, 'schema', nspname, 'name', relname,
+    'quoted', format('%I.%I', nspname, relname),
+    'kind', relkind, 'is_system', c.oid < 16384, 'is_logged', relpersistence = 'p',
+    'is_partition', relispartition,
+    'children', ARRAY(SELECT inhrelid::bigint FROM pg_inherits WHERE inhparent = c.oid),
+    'has_full_identity', relreplident = 'f',
+    'indexes', ARRAY(
+        SELECT json_build_object(
+            'is_primary', indisprimary AND indimmediate,
+            'is_identity', indimmediate AND CASE relreplident
+                WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident ELSE false END,
+            'is_partial', indpred IS NOT NULL,
+            'columns', ARRAY(
+                SELECT (SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum = key)
+                FROM unnest(indkey[0:indnkeyatts - 1]) key))
+        FROM pg_index WHERE indrelid = c.oid AND indisvalid ORDER BY indexrelid),
+    'columns', CASE WHEN c.oid = ANY (ARRAY(SELECT oid FROM resolved)) THEN ARRAY(
+        SELECT json_build_object('name', attname, 'type', atttypid::bigint,
+            'has_length', atttypmod >= 0, 'is_generated', attgenerated <> '', 'revision', a.xmin,
+            'is_loosely_collated', attcollation = ANY (ARRAY(
+                SELECT oid FROM pg_collation WHERE NOT collisdeterministic)),
+            'declared', format_type(atttypid, atttypmod) || CASE WHEN attcollation IN (0, 100)
+                THEN '' ELSE ' COLLATE ' || attcollation::regcollation END)
+        FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+        ORDER BY attnum) ELSE '{}' END,
+    'memberships', ARRAY(
+        SELECT json_build_object('revision', concat(r.oid, ':', r.xmin),
+            'is_partial', prqual IS NOT NULL OR prattrs IS NOT NULL)
+        FROM pg_publication_rel r
+        WHERE prpubid = (SELECT oid FROM publication) AND prrelid = ANY (lineage)
+        UNION ALL
+        SELECT json_build_object('revision', s.oid, 'is_partial', false)
+        FROM pg_publication_namespace s
+        WHERE pnpubid = (SELECT oid FROM publication)
+            AND pnnspid = ANY (ARRAY(SELECT relnamespace FROM pg_class WHERE oid = ANY (lineage)))),
+    'has_column_list', EXISTS (
+        SELECT FROM pg_publication_rel WHERE prrelid = ANY (lineage) AND prattrs IS NOT NULL),
+    'revision', concat_ws(' ', c.oid, c.xmin, relfilenode, n.xmin,
+        ARRAY(SELECT concat(xmin, inhdetachpending) FROM pg_inherits WHERE inhrelid = c.oid
+            ORDER BY inhseqno),
+        CASE WHEN relrowsecurity THEN row_security_active(c.oid) END,
+        CASE WHEN relrowsecurity THEN ARRAY(
+            SELECT concat(xmin, ARRAY(SELECT role = 0 OR pg_has_role(nullif(role, 0), 'USAGE')
+                FROM unnest(polroles) role))
+            FROM pg_policy WHERE polrelid = c.oid ORDER BY oid) END),
+    'definitions', CASE
+        WHEN relkind = 'v' AND c.oid >= 16384 THEN ARRAY(
+            SELECT json_build_array(tableoid::bigint, oid::bigint, xmin) FROM pg_rewrite
+            WHERE ev_class = c.oid AND ev_type = '1')
+        WHEN relrowsecurity AND (row_security_active(c.oid) OR EXISTS (
+            SELECT FROM pg_depend WHERE refclassid = 'pg_class'::regclass AND refobjid = c.oid
+                AND classid = 'pg_rewrite'::regclass)) THEN ARRAY(
+            SELECT json_build_array(tableoid::bigint, oid::bigint, xmin) FROM pg_policy
+            WHERE polrelid = c.oid AND polcmd IN ('r', '*') AND polqual IS NOT NULL ORDER BY oid)
+        ELSE '{}' END)
+    FROM (SELECT *, xmin,
+            ARRAY(SELECT relid::oid FROM pg_partition_ancestors(oid)) || oid AS lineage
+        FROM pg_class WHERE oid = ANY (ARRAY(
+            WITH RECURSIVE family (oid) AS (
+                SELECT oid FROM resolved
+                UNION SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid)
+            SELECT oid FROM family)) OFFSET 0) c
+    JOIN pg_namespace n ON n.oid = relnamespace) AS relations,
+ARRAY(SELECT json_build_object('oid', t.oid::bigint, 'name', typname, 'kind', typtype,
+    'parts', ARRAY(SELECT part::bigint FROM unnest(ARRAY[typbasetype, typelem]
+        || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
+            ORDER BY attnum)
+        || ARRAY(SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid))) part
+        WHERE part <> 0),
+    'revision', concat(t.xmin,
+        ARRAY(SELECT xmin FROM pg_enum WHERE enumtypid = t.oid ORDER BY oid),
+        ARRAY(SELECT xmin FROM pg_attribute WHERE attrelid = typrelid ORDER BY attnum)))
+    FROM pg_type t WHERE t.oid = ANY (ARRAY(
+        WITH RECURSIVE used (oids) AS (
+            SELECT ARRAY(SELECT DISTINCT atttypid FROM pg_attribute
+                WHERE attrelid = ANY (ARRAY(SELECT oid FROM resolved)) AND atttypid >= 16384)
+            UNION ALL
+            SELECT ARRAY(SELECT DISTINCT part FROM (
+                SELECT unnest(ARRAY[typbasetype, typelem]) FROM pg_type WHERE oid = ANY (oids)
+                UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = ANY (ARRAY(
+                    SELECT typrelid FROM pg_type WHERE oid = ANY (oids)))
+                UNION ALL SELECT rngsubtype FROM pg_range
+                    WHERE rngtypid = ANY (oids) OR rngmultitypid = ANY (oids)) parts (part)
+                WHERE part >= 16384)
+            FROM used WHERE oids <> '{}')
+        SELECT unnest(oids) FROM used))) AS types";
+
+#[derive(Deserialize)]
+pub struct Facts {
+    pub publication: Option<Publication>,
+    /// In the order of the names.
+    pub resolved: Vec<Option<Oid>>,
+    pub functions: Vec<FunctionFacts>,
+    /// Those that were resolved, with their partitions and heirs.
+    #[serde(deserialize_with = "by_oid")]
+    pub relations: BTreeMap<Oid, RelationFacts>,
+    /// Those of their columns, and the parts of those, unless they are built in.
+    pub types: Vec<TypeFacts>,
+}
+
+#[derive(Deserialize)]
+pub struct Publication {
+    #[serde(rename = "xmin")]
+    pub revision: String,
+    #[serde(rename = "puballtables")]
+    pub has_every_table: bool,
+    #[serde(rename = "pubviaroot")]
+    pub is_via_root: bool,
+    pub has_every_action: bool,
+}
+
+/// Of all the functions of one name.
+#[derive(Deserialize)]
+pub struct FunctionFacts {
+    pub revision: String,
+    pub is_opaque: bool,
+}
+
+#[derive(Deserialize)]
+pub struct RelationFacts {
+    pub oid: Oid,
+    schema: String,
+    name: String,
+    pub quoted: String,
+    pub kind: char,
+    pub is_system: bool,
+    pub is_logged: bool,
+    pub is_partition: bool,
+    children: Vec<Oid>,
+    pub has_full_identity: bool,
+    pub indexes: Vec<Index>,
+    /// Only for one that was resolved.
+    pub columns: Vec<ColumnFacts>,
+    /// What puts it in the publication: its own entry, an ancestor's, or a schema's.
+    pub memberships: Vec<Membership>,
+    /// In any publication.
+    pub has_column_list: bool,
+    pub revision: String,
+    /// A view's rule, or the policies that may apply to a load, directly or through a view.
+    pub definitions: Vec<Definition>,
+}
+
+/// Its catalog, its row there, and that row's revision.
+pub type Definition = (Oid, Oid, String);
+
+#[derive(Deserialize)]
+pub struct Index {
+    pub is_primary: bool,
+    pub is_identity: bool,
+    pub is_partial: bool,
+    /// `None` for an expression.
+    pub columns: Vec<Option<String>>,
+}
+
+#[derive(Deserialize)]
+pub struct ColumnFacts {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub type_oid: Oid,
+    pub has_length: bool,
+    pub is_generated: bool,
+    pub is_loosely_collated: bool,
+    pub declared: String,
+    pub revision: String,
+}
+
+#[derive(Deserialize)]
+pub struct Membership {
+    pub revision: String,
+    /// It has a row filter or a column list.
+    pub is_partial: bool,
+}
+
+#[derive(Deserialize)]
+pub struct TypeFacts {
+    pub oid: Oid,
+    pub name: String,
+    pub kind: char,
+    /// A domain's base comes first.
+    pub parts: Vec<Oid>,
+    pub revision: String,
+}
+
+fn by_oid<'de, D: serde::Deserializer<'de>>(
+    list: D,
+) -> Result<BTreeMap<Oid, RelationFacts>, D::Error> {
+    let relations = Vec::<RelationFacts>::deserialize(list)?;
+    Ok(relations.into_iter().map(|relation| (relation.oid, relation)).collect())
+}
+
+/// The parameter of [`FACTS`].
+pub fn parameter(names: &Names, publication: &str) -> String {
+    let folded = |part: &NamePart| match part.is_quoted {
+        true => part.text.clone(),
+        false => part.text.to_ascii_lowercase(),
+    };
+    // A third part can only be this database's name.
+    let item = |sort: &str, name: &WrittenName| -> Vec<String> {
+        [sort.into()].into_iter().chain(name.0.iter().rev().take(2).map(folded)).collect()
+    };
+    let relations = names.relations.iter().map(|name| item("relation", name));
+    let functions = names.functions.iter().map(|name| item("function", name));
+    let written: Vec<_> = relations.chain(functions).collect();
+    json!({ "publication": publication, "written": written }).to_string()
+}
+
+impl Facts {
+    pub fn resolved(&self) -> impl Iterator<Item = Option<&RelationFacts>> {
+        self.resolved.iter().map(|oid| self.relations.get(oid.as_ref()?))
+    }
+
+    /// The relation, and its partitions and heirs at any depth.
+    pub fn family(&self, root: &RelationFacts) -> Vec<&RelationFacts> {
+        let family = reachable([root.oid], |oid| Some(&self.relations.get(&oid)?.children));
+        family.iter().filter_map(|oid| self.relations.get(oid)).collect()
+    }
+}
+
+pub fn reachable<'a>(
+    roots: impl IntoIterator<Item = Oid>,
+    next: impl Fn(Oid) -> Option<&'a Vec<Oid>>,
+) -> BTreeSet<Oid> {
+    let (mut found, mut pending) = (BTreeSet::new(), Vec::from_iter(roots));
+    while let Some(oid) = pending.pop() {
+        if found.insert(oid) {
+            pending.extend(next(oid).into_iter().flatten());
+        }
+    }
+    found
+}
+
+impl RelationFacts {
+    pub fn table_name(&self) -> TableName {
+        TableName { schema: self.schema.clone(), name: self.name.clone() }
+    }
+
+    pub fn holds_rows(&self) -> bool {
+        self.kind == 'r'
+    }
+
+    pub fn is_partitioned(&self) -> bool {
+        self.kind == 'p'
+    }
+
+    pub fn identity_index(&self) -> Option<&Index> {
+        self.indexes.iter().find(|index| index.is_identity)
+    }
+}

@@ -1,0 +1,157 @@
+//! PostgreSQL's logical replication, through `pgoutput` on a temporary slot.
+
+mod definitions;
+mod describe;
+mod facts;
+mod monitor;
+mod pgoutput;
+mod progress;
+mod publication;
+mod question;
+mod reader;
+mod session;
+mod setup;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod visibility;
+
+use std::sync::Arc;
+
+use anyhow::{Error, Result, bail};
+use postgres_protocol::escape::escape_literal;
+
+use self::{
+    definitions::Definitions,
+    facts::{FACTS, Facts},
+    question::Question,
+    session::Session,
+    setup::{Setup, USE_THE_PRIMARY, required},
+    stream::PostgresStream,
+    visibility::{Mark, VIEWPOINT, Viewpoint},
+};
+use super::interface::{Attached, Log, LogSettings, Unmet};
+use crate::gateway::{
+    change_log::{
+        catalog::{Catalog, NamePart, Names, RelationKind, TableName, WrittenName},
+        event::Position,
+    },
+    connect::{
+        self,
+        postgres::{ServerError, Target},
+    },
+    database::Database,
+};
+
+/// DDL can drop a definition between the reading of its name and of its text.
+const LOOK_UP_ATTEMPTS: usize = 3;
+
+pub struct PostgresLog {
+    target: Target,
+    settings: LogSettings,
+    facts: Question<Facts>,
+    definitions: Definitions,
+    loads: Arc<Question<Viewpoint>>,
+}
+
+impl PostgresLog {
+    pub fn new(database: &Database, settings: &LogSettings) -> Result<Self> {
+        let connect::Target::Postgres(target) = connect::Target::parse(&settings.url)? else {
+            bail!("the change log's URL must be a PostgreSQL one, as the database's is");
+        };
+        Ok(Self {
+            target,
+            settings: settings.clone(),
+            facts: Question::new(database, FACTS)?,
+            definitions: Definitions::new(database)?,
+            loads: Arc::new(Question::new(database, VIEWPOINT)?),
+        })
+    }
+
+    /// From the log's server, since a replica may not have the operator's last change yet.
+    async fn facts_of<'a>(
+        &self,
+        tables: impl IntoIterator<Item = &'a TableName>,
+        session: &mut Session,
+    ) -> Result<Facts> {
+        let exact = |TableName { schema, name }: &TableName| {
+            let part = |text: &String| NamePart { text: text.clone(), is_quoted: true };
+            WrittenName(vec![part(schema), part(name)])
+        };
+        let names =
+            Names { relations: tables.into_iter().map(exact).collect(), ..Names::default() };
+        let parameter = facts::parameter(&names, &self.settings.publication);
+        session.ask(&FACTS.replace("$1", &escape_literal(&parameter))).await
+    }
+
+    async fn unmet_on(&self, session: &mut Session, catalog: &Catalog) -> Result<Vec<Unmet>> {
+        let setup = Setup::read(session).await?;
+        if setup.is_replica {
+            return Ok(vec![required("the change log's server is a replica", USE_THE_PRIMARY)]);
+        }
+        let source = session.ask(VIEWPOINT).await?;
+        if let Err(mismatch) = self.loads.ask(None).await?.require_copy_of(&source) {
+            return Ok(vec![required(mismatch.to_string(), USE_THE_PRIMARY)]);
+        }
+        let relations = catalog.relations.iter();
+        let tables = relations.filter(|(_, it)| matches!(it.kind, RelationKind::Table(_)));
+        let tables: Vec<_> = tables.map(|(name, _)| name).collect();
+        let facts = self.facts_of(tables, session).await?;
+        let mut unmet = setup.unmet(&self.target).await?;
+        unmet.extend(publication::unmet(&facts, &self.settings.publication, setup.version));
+        Ok(unmet)
+    }
+}
+
+impl Log for PostgresLog {
+    type Mark = Mark;
+    type Stream = PostgresStream;
+
+    async fn look_up(&self, names: &Names) -> Result<Catalog> {
+        for _ in 0..LOOK_UP_ATTEMPTS {
+            let parameter = facts::parameter(names, &self.settings.publication);
+            let facts = self.facts.ask(Some(parameter)).await.map_err(explain_old_server)?;
+            let wanted = facts.resolved().flatten().flat_map(|it| &it.definitions).collect();
+            if let Some(texts) = self.definitions.texts(wanted).await? {
+                return Ok(describe::catalog(names, &facts, &texts));
+            }
+        }
+        bail!("views or policies are being dropped faster than they can be read")
+    }
+
+    async fn unmet(&self, catalog: &Catalog) -> Result<Vec<Unmet>> {
+        let mut session = Session(self.target.connect().await?);
+        let unmet = self.unmet_on(&mut session, catalog).await?;
+        session.0.close().await;
+        Ok(unmet)
+    }
+
+    async fn old_values(&self, table: &TableName) -> Result<Option<Unmet>> {
+        let mut session = Session(self.target.connect().await?);
+        let version = Setup::read(&mut session).await?.version;
+        let facts = self.facts_of([table], &mut session).await?;
+        session.0.close().await;
+        Ok(publication::old_values(&facts, version))
+    }
+
+    async fn attach(
+        &self,
+        _: &Catalog,
+        from: Option<&Position>,
+    ) -> Result<Attached<PostgresStream, Mark>> {
+        stream::attach(&self.target, &self.settings, self.loads.clone(), from).await
+    }
+
+    async fn are_visible(&self, marks: &[&Mark]) -> Result<Vec<bool>> {
+        let viewpoint = self.loads.ask(None).await?;
+        marks.iter().map(|mark| viewpoint.sees(mark)).collect()
+    }
+}
+
+/// Before 15, the catalogs lack a table and some columns that are read.
+fn explain_old_server(error: Error) -> Error {
+    match error.downcast_ref::<ServerError>().map(|error| error.code.as_str()) {
+        Some("42P01" | "42703") => error.context("change_log needs PostgreSQL 15 or later"),
+        _ => error,
+    }
+}

@@ -1,0 +1,104 @@
+//! The printed SQL is enough, and harmless.
+
+use testbed::{PgBouncer, PoolMode};
+
+use super::*;
+
+async fn problems(log: &PostgresLog, catalog: &Catalog) -> Vec<String> {
+    log.unmet(catalog).await.unwrap().into_iter().map(|unmet| unmet.problem).collect()
+}
+
+async fn follow_advice(postgres: &Postgres, log: &PostgresLog, catalog: &Catalog) {
+    for unmet in log.unmet(catalog).await.unwrap() {
+        assert!(unmet.is_required);
+        postgres.execute(&unmet.fix);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_advice_readies_a_stock_server_and_breaks_no_update() {
+    let postgres = server(
+        "CREATE ROLE \"Reader\" LOGIN; CREATE TABLE \"it's\\\" (id int); CREATE TABLE bystander (id int);
+        CREATE TABLE deferred (id int PRIMARY KEY DEFERRABLE);
+        CREATE TABLE parent (id int PRIMARY KEY); CREATE TABLE heir () INHERITS (parent);
+        CREATE TABLE keyed (id int PRIMARY KEY, a int) PARTITION BY LIST (id);
+        CREATE TABLE keyed_1 PARTITION OF keyed FOR VALUES IN (1);
+        CREATE TABLE bare (id int) PARTITION BY LIST (id);
+        CREATE TABLE bare_1 PARTITION OF bare FOR VALUES IN (1);
+        ALTER SYSTEM SET wal_level = replica; ALTER SYSTEM SET max_replication_slots = 0;
+        ALTER SYSTEM SET max_wal_senders = 0;",
+    );
+    postgres.stop();
+    postgres.restart();
+    let url = postgres.url().replace("test@", "Reader@");
+    let log = log_between(&url, &url, "floodwall");
+    let catalog = look_up(&log, "\"it's\\\" deferred parent keyed bare").await;
+    assert_eq!(problems(&log, &catalog).await.len(), 5);
+    follow_advice(&postgres, &log, &catalog).await;
+    postgres.stop();
+    postgres.restart();
+    assert_eq!(problems(&log, &catalog).await, [""; 0]);
+
+    let mut stream = attach(&log).await.stream;
+    postgres.execute(
+        "CREATE TABLE keyed_2 PARTITION OF keyed FOR VALUES IN (2);
+        CREATE TABLE bare_2 PARTITION OF bare FOR VALUES IN (2);",
+    );
+    let write = |table: &str, id: u8| {
+        postgres.execute(&format!("INSERT INTO {table} VALUES ({id}); UPDATE {table} SET id = id"));
+    };
+    for table in ["\"it's\\\"", "deferred", "heir", "keyed_1", "bare_1", "bystander"] {
+        write(table, 1);
+    }
+    write("keyed_2", 2);
+    write("bare_2", 2);
+    assert_eq!(show(&catch_up(&mut stream).await).len(), 2 * 6);
+    assert_eq!(problems(&log, &catalog).await, ["the publication `floodwall` lacks public.bare_2"]);
+    follow_advice(&postgres, &log, &catalog).await;
+    write("bare_2", 2);
+    assert_eq!(show(&catch_up(&mut stream).await).len(), 3);
+
+    let keyed = catalog.resolved[&written("keyed")].as_ref().unwrap();
+    postgres.execute("CREATE PUBLICATION theirs FOR TABLE keyed_1 (id)");
+    assert_eq!(log.old_values(keyed).await.unwrap(), None, "a full identity would stop updates");
+    postgres.execute("DROP PUBLICATION theirs");
+    postgres.execute(&log.old_values(keyed).await.unwrap().unwrap().fix);
+    assert!(relation(&log, "keyed").await.columns[1].has_old_value);
+    assert_eq!(log.old_values(keyed).await.unwrap(), None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_would_hide_commits_is_named() {
+    let postgres = server(
+        "CREATE TABLE t (id int PRIMARY KEY, a int) PARTITION BY LIST (id); CREATE DATABASE other;
+        CREATE TABLE one PARTITION OF t DEFAULT; CREATE TABLE bystander (id int);",
+    );
+    let url = postgres.url();
+    let catalog = look_up(&log_of(&postgres), "t").await;
+    let flaws = [
+        ("ALL TABLES WITH (publish = 'insert')", "leaves out"),
+        ("TABLE t WITH (publish_via_partition_root)", "publish_via_partition_root"),
+        ("TABLE one WHERE (id > 0)", "row filter"),
+        ("TABLE one (id)", "column list"),
+    ];
+    for (index, (tables, problem)) in flaws.into_iter().enumerate() {
+        postgres.execute(&format!("CREATE PUBLICATION p{index} FOR {tables}"));
+        let log = log_between(&url, &url, &format!("p{index}"));
+        assert!(problems(&log, &catalog).await[0].contains(problem), "{tables}");
+        follow_advice(&postgres, &log, &catalog).await;
+        let log = log_between(&url, &url, &format!("p{index}_whole"));
+        assert_eq!(problems(&log, &catalog).await, [""; 0]);
+        postgres.execute("UPDATE t SET a = 1; UPDATE bystander SET id = 1");
+    }
+
+    let pooler = PgBouncer::start(&postgres, PoolMode::Transaction, 2, 10);
+    let pooled = log_between(&url, &pooler.url(), "p0_whole");
+    assert!(problems(&pooled, &catalog).await[0].contains("pooler"));
+
+    let stranger = Postgres::start();
+    for loads in [stranger.url(), format!("{url}?dbname=other")] {
+        let log = log_between(&loads, &url, "p0_whole");
+        assert!(problems(&log, &catalog).await[0].contains("another database"));
+        assert!(log.attach(&catalog, None).await.is_err());
+    }
+}
