@@ -12,7 +12,7 @@ use super::{
     explain::{Findings, examine},
     followed::Followed,
     listener::{self, Listener},
-    log::{LogSettings, MySqlLog, SqliteLog},
+    log::{LogSettings, MySqlLog, PostgresLog, SqliteLog},
     report::Report,
 };
 use crate::gateway::{database::Database, sql::Dialect};
@@ -28,8 +28,10 @@ macro_rules! with_log {
     ($self:ident, $log:ident => $work:expr) => {{
         let (database, settings) = (&$self.database, &$self.settings);
         match database.dialect() {
-            Dialect::Postgres => anyhow::bail!("PostgreSQL's log cannot be read yet"),
-            // One arm for each database.
+            Dialect::Postgres => {
+                let $log = PostgresLog::new(database, settings)?;
+                $work
+            }
             Dialect::MySql => {
                 let $log = MySqlLog::new(database, settings)?;
                 $work

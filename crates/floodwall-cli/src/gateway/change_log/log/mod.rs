@@ -8,7 +8,6 @@ mod sqlite;
 #[allow(unused_imports)]
 pub use self::interface::{Attached, Log, LogSettings, Stream, Unmet};
 pub use self::mysql::MySqlLog;
-#[allow(unused_imports)]
 pub use self::postgres::PostgresLog;
 #[allow(unused_imports)]
 pub use self::sqlite::SqliteLog;

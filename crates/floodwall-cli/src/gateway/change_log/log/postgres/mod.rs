@@ -16,7 +16,7 @@ mod stream;
 mod tests;
 mod visibility;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anyhow::{Error, Result, bail};
 use postgres_protocol::escape::escape_literal;
@@ -52,6 +52,8 @@ pub struct PostgresLog {
     facts: Question<Facts>,
     definitions: Definitions,
     loads: Arc<Question<Viewpoint>>,
+    /// The second connection of the stream, while there is one.
+    side: Mutex<Weak<Session>>,
 }
 
 impl PostgresLog {
@@ -65,6 +67,20 @@ impl PostgresLog {
             facts: Question::new(database, FACTS)?,
             definitions: Definitions::new(database)?,
             loads: Arc::new(Question::new(database, VIEWPOINT)?),
+            side: Mutex::default(),
+        })
+    }
+
+    fn side(&self) -> MutexGuard<'_, Weak<Session>> {
+        self.side.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A stream that runs needs no further login, so it outlasts a server that is full.
+    async fn session(&self) -> Result<Arc<Session>> {
+        let side = self.side().upgrade();
+        Ok(match side {
+            Some(side) => side,
+            None => Arc::new(Session::new(self.target.connect().await?)),
         })
     }
 
@@ -72,7 +88,7 @@ impl PostgresLog {
     async fn facts_of<'a>(
         &self,
         tables: impl IntoIterator<Item = &'a TableName>,
-        session: &mut Session,
+        session: &Session,
     ) -> Result<Facts> {
         let exact = |TableName { schema, name }: &TableName| {
             let part = |text: &String| NamePart { text: text.clone(), is_quoted: true };
@@ -84,7 +100,12 @@ impl PostgresLog {
         session.ask(&FACTS.replace("$1", &escape_literal(&parameter))).await
     }
 
-    async fn unmet_on(&self, session: &mut Session, catalog: &Catalog) -> Result<Vec<Unmet>> {
+    async fn unmet_on(
+        &self,
+        session: &Session,
+        catalog: &Catalog,
+        is_streaming: bool,
+    ) -> Result<Vec<Unmet>> {
         let setup = Setup::read(session).await?;
         if setup.is_replica {
             return Ok(vec![required("the change log's server is a replica", USE_THE_PRIMARY)]);
@@ -97,7 +118,7 @@ impl PostgresLog {
         let tables = relations.filter(|(_, it)| matches!(it.kind, RelationKind::Table(_)));
         let tables: Vec<_> = tables.map(|(name, _)| name).collect();
         let facts = self.facts_of(tables, session).await?;
-        let mut unmet = setup.unmet(&self.target).await?;
+        let mut unmet = setup.unmet(&self.target, is_streaming).await?;
         unmet.extend(publication::unmet(&facts, &self.settings.publication, setup.version));
         Ok(unmet)
     }
@@ -120,17 +141,18 @@ impl Log for PostgresLog {
     }
 
     async fn unmet(&self, catalog: &Catalog) -> Result<Vec<Unmet>> {
-        let mut session = Session(self.target.connect().await?);
-        let unmet = self.unmet_on(&mut session, catalog).await?;
-        session.0.close().await;
-        Ok(unmet)
+        let is_streaming = self.side().strong_count() > 0;
+        let session = self.session().await?;
+        let unmet = self.unmet_on(&session, catalog, is_streaming).await;
+        release(session).await;
+        unmet
     }
 
     async fn old_values(&self, table: &TableName) -> Result<Option<Unmet>> {
-        let mut session = Session(self.target.connect().await?);
-        let version = Setup::read(&mut session).await?.version;
-        let facts = self.facts_of([table], &mut session).await?;
-        session.0.close().await;
+        let session = self.session().await?;
+        let version = Setup::read(&session).await?.version;
+        let facts = self.facts_of([table], &session).await?;
+        release(session).await;
         Ok(publication::old_values(&facts, version))
     }
 
@@ -139,12 +161,26 @@ impl Log for PostgresLog {
         _: &Catalog,
         from: Option<&Position>,
     ) -> Result<Attached<PostgresStream, Mark>> {
-        stream::attach(&self.target, &self.settings, self.loads.clone(), from).await
+        let side = Arc::new(Session::new(self.target.connect().await?));
+        let (shared, loads) = (Arc::downgrade(&side), self.loads.clone());
+        let attached = stream::attach(&self.target, side, &self.settings, loads, from).await?;
+        *self.side() = shared;
+        Ok(attached)
+    }
+
+    async fn mark_present(&self) -> Result<Mark> {
+        Mark::present(&*self.session().await?, &self.settings.publication).await
     }
 
     async fn are_visible(&self, marks: &[&Mark]) -> Result<Vec<bool>> {
         let viewpoint = self.loads.ask(None).await?;
         marks.iter().map(|mark| viewpoint.sees(mark)).collect()
+    }
+}
+
+async fn release(session: Arc<Session>) {
+    if let Some(session) = Arc::into_inner(session) {
+        session.into_wire().close().await;
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     pin::pin,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -34,7 +35,7 @@ pub const SYNCHRONOUS_PROBLEM: &str = "synchronous_standby_names has a `*`, so t
     take Floodwall for a standby, and confirm commits that no standby has";
 
 pub struct Monitor {
-    session: Session,
+    session: Arc<Session>,
     query: String,
     /// The server has been asked to flush its log this far.
     flush_asked: Lsn,
@@ -64,7 +65,7 @@ impl Reading {
 }
 
 impl Monitor {
-    pub fn new(session: Session, slot: &str) -> Self {
+    pub fn new(session: Arc<Session>, slot: &str) -> Self {
         let query = format!(
             "SELECT pg_current_wal_insert_lsn() - '0/0' AS inserted,
                 pg_current_wal_flush_lsn() - '0/0' AS flushed,
@@ -79,7 +80,7 @@ impl Monitor {
     }
 
     /// Fails if the slot would do the server harm.
-    pub async fn read(&mut self) -> Result<Reading> {
+    pub async fn read(&self) -> Result<Reading> {
         let reading: Reading = self.session.ask(&self.query).await?;
         ensure!(!reading.would_be_synchronous, "{SYNCHRONOUS_PROBLEM}. Name the standbys there");
         let kept = reading.kept_from.map_or(0, |from| reading.inserted.saturating_sub(from));
@@ -93,7 +94,7 @@ impl Monitor {
     }
 
     /// Watches over a slot's creation, since it keeps WAL from the moment that this begins.
-    pub async fn during<T>(&mut self, creation: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn during<T>(&self, creation: impl Future<Output = Result<T>>) -> Result<T> {
         let (mut creation, mut seconds) = (pin!(creation), 0);
         loop {
             if let Ok(created) = timeout(Duration::from_secs(1), &mut creation).await {

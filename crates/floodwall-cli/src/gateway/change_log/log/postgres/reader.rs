@@ -13,7 +13,7 @@ use tokio::{
 use super::{
     pgoutput::{Decoder, Input, Message},
     progress::Progress,
-    visibility::{Lsn, Mark, Transactions, Viewpoint},
+    visibility::{Lsn, Mark, Viewpoint},
 };
 use crate::gateway::{
     change_log::event::{Event, Position},
@@ -103,8 +103,7 @@ impl Reader {
                 self.events.push(Event::Doubt { tables, cause });
             }
             (Message::Commit { end }, Some(xid)) => {
-                let transactions = Transactions::One(xid);
-                let mark = Mark { source: self.source.clone(), end, transactions };
+                let mark = Mark::commit(self.source.clone(), end, xid);
                 self.events.push(Event::Commit { end: self.position(end), mark });
                 self.xid = None;
                 self.advance(end);

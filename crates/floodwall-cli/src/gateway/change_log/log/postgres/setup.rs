@@ -40,7 +40,7 @@ pub struct Setup {
 type Capacity = (u32, u32);
 
 impl Setup {
-    pub async fn read(session: &mut Session) -> Result<Self> {
+    pub async fn read(session: &Session) -> Result<Self> {
         let query = format!(
             "SELECT current_setting('server_version_num')::int / 10000 AS version,
                 pg_is_in_recovery() AS is_replica, current_setting('wal_level') AS wal_level,
@@ -60,7 +60,7 @@ impl Setup {
         session.ask(&query).await
     }
 
-    pub async fn unmet(&self, target: &Target) -> Result<Vec<Unmet>> {
+    pub async fn unmet(&self, target: &Target, is_streaming: bool) -> Result<Vec<Unmet>> {
         let mut unmet = Vec::new();
         if self.wal_level != "logical" {
             let fix = match self.is_rds {
@@ -97,7 +97,7 @@ impl Setup {
                         loads, give change_log a `url` with a role of its own.";
             let problem = format!("the role {} may not read the log", self.role);
             unmet.push(required(problem, format!("{note}\n{fix}")));
-        } else if self.senders.0 < self.senders.1 {
+        } else if !is_streaming && self.senders.0 < self.senders.1 {
             unmet.extend(try_replication(target).await?);
         }
         Ok(unmet)
@@ -108,9 +108,9 @@ impl Setup {
 async fn try_replication(target: &Target) -> Result<Option<Unmet>> {
     let cause = match target.connect_for_replication().await {
         Ok(wire) => {
-            let mut session = Session(wire);
+            let session = Session::new(wire);
             let Err(error) = session.run("IDENTIFY_SYSTEM").await else {
-                session.0.close().await;
+                session.into_wire().close().await;
                 return Ok(None);
             };
             match error.downcast_ref::<ServerError>() {

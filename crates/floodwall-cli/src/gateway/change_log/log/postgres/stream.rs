@@ -13,7 +13,7 @@ use super::{
     question::Question,
     reader::{Batch, Reader},
     session::Session,
-    visibility::{Lsn, Mark, Transactions, VIEWPOINT, Viewpoint},
+    visibility::{Lsn, Mark, VIEWPOINT, Viewpoint},
 };
 use crate::gateway::{
     change_log::{
@@ -46,21 +46,21 @@ impl Stream<Mark> for PostgresStream {
 
 pub async fn attach(
     target: &Target,
+    side: Arc<Session>,
     settings: &LogSettings,
     loads: Arc<Question<Viewpoint>>,
     from: Option<&Position>,
 ) -> Result<Attached<PostgresStream, Mark>> {
     let slot = format!("{SLOT_PREFIX}{:016x}", fastrand::u64(..));
     let timeout = settings.max_lag.clamp(SENDER_TIMEOUT.0, SENDER_TIMEOUT.1);
-    let mut side = Session(target.connect().await?);
     let before: Viewpoint = side.ask(VIEWPOINT).await?;
     ensure!(before.replayed.is_none(), "the change log cannot be read from a replica");
-    let mut monitor = Monitor::new(side, &slot);
+    let monitor = Monitor::new(side.clone(), &slot);
     let written_before = monitor.read().await?.written();
 
-    let mut sender = Session(target.connect_for_replication().await?);
+    let sender = Session::new(target.connect_for_replication().await?);
     sender.run(&sender_settings(&slot, timeout)).await?;
-    let start = create_slot(&mut sender, &slot, &mut monitor).await?;
+    let start = create_slot(&sender, &slot, &monitor).await?;
     let source: Arc<Viewpoint> = Arc::new(sender.ask(VIEWPOINT).await?);
     ensure!(source.history() == before.history(), "the change log's URL leads to several servers");
     loads.ask(None).await?.require_copy_of(&source)?;
@@ -71,8 +71,7 @@ pub async fn attach(
     let is_idle = before.has_no_open_write() && before.next_xid == source.next_xid;
     let resumed = from.filter(|&from| is_idle && *from == reader.position(written_before));
     let position = resumed.cloned().unwrap_or_else(|| reader.position(start));
-    let transactions = Transactions::AllBefore(source.next_xid);
-    let earlier = Mark { source: source.clone(), end: start, transactions };
+    let earlier = Mark::present(&side, &settings.publication).await?;
 
     // The replication grammar has no escapes but the doubled quote.
     let publication = escape_identifier(&settings.publication).replace('\'', "''");
@@ -80,9 +79,10 @@ pub async fn attach(
         "START_REPLICATION SLOT {slot} LOGICAL 0/0 \
          (proto_version '1', publication_names '{publication}')"
     );
-    frontend::query(&command, sender.0.outgoing())?;
-    sender.0.flush().await?;
-    let (unread, socket) = sender.0.into_bytes();
+    let mut wire = sender.into_wire();
+    frontend::query(&command, wire.outgoing())?;
+    wire.flush().await?;
+    let (unread, socket) = wire.into_bytes();
     let (queue, batches) = mpsc::channel(QUEUED_BATCHES);
     // A task of its own, so that it hangs up in time even if nobody asks for events.
     let task = tokio::spawn(async move {
@@ -114,7 +114,7 @@ fn sender_settings(slot: &str, timeout: Duration) -> String {
 
 /// It waits for open write transactions. Unlike `CREATE_REPLICATION_SLOT`, the function notices
 /// meanwhile that its client has gone.
-async fn create_slot(sender: &mut Session, slot: &str, monitor: &mut Monitor) -> Result<Lsn> {
+async fn create_slot(sender: &Session, slot: &str, monitor: &Monitor) -> Result<Lsn> {
     let create = format!(
         "SELECT lsn - '0/0' FROM pg_create_logical_replication_slot('{slot}', 'pgoutput', true)"
     );

@@ -3,7 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
+use smallvec::{SmallVec, smallvec};
+
+use super::session::Session;
 
 /// A place in the write-ahead log.
 pub type Lsn = u64;
@@ -43,16 +47,52 @@ pub struct Viewpoint {
 #[derive(Debug)]
 pub struct Mark {
     /// The server whose log has it.
-    pub source: Arc<Viewpoint>,
-    pub end: Lsn,
-    pub transactions: Transactions,
+    source: Arc<Viewpoint>,
+    end: Lsn,
+    /// The log names a top-level transaction, and its subtransactions become visible with it.
+    transactions: SmallVec<[u32; 1]>,
+    /// Some of them may commit after `end`.
+    has_open_writes: bool,
 }
 
-/// The log names a top-level transaction, and its subtransactions become visible with it.
-#[derive(Clone, Copy, Debug)]
-pub enum Transactions {
-    One(u32),
-    AllBefore(u32),
+impl Mark {
+    pub fn commit(source: Arc<Viewpoint>, end: Lsn, xid: u32) -> Self {
+        Self { source, end, transactions: smallvec![xid], has_open_writes: false }
+    }
+
+    /// Stands for all that is logged by now, and for the open writes to published tables: a write
+    /// made before its table was published is never sent, however late it commits.
+    pub async fn present(session: &Session, publication: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Present {
+            flushed: Lsn,
+            writers: Vec<u32>,
+        }
+        // A transaction keeps its locks until it is visible.
+        let query = format!(
+            "WITH held AS MATERIALIZED (SELECT * FROM pg_locks WHERE granted),
+            written AS (
+                SELECT virtualtransaction,
+                    ARRAY(SELECT relid::oid FROM pg_partition_ancestors(relation)) || relation AS lineage
+                FROM held WHERE mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
+                    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+                    AND locktype = 'relation')
+            SELECT pg_current_wal_flush_lsn() - '0/0' AS flushed, ARRAY(
+                SELECT transactionid::text::bigint FROM held
+                WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock'
+                    AND virtualtransaction = ANY (ARRAY(
+                        SELECT virtualtransaction FROM written, pg_publication p
+                        WHERE pubname = {}::name AND (puballtables
+                            OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid)
+                            OR lineage && ARRAY(
+                                SELECT prrelid FROM pg_publication_rel WHERE prpubid = p.oid))))
+            ) AS writers",
+            escape_literal(publication)
+        );
+        let Present { flushed, writers } = session.ask(&query).await?;
+        let source = Arc::new(session.ask(VIEWPOINT).await?);
+        Ok(Self { source, end: flushed, transactions: writers.into(), has_open_writes: true })
+    }
 }
 
 impl Viewpoint {
@@ -82,14 +122,17 @@ impl Viewpoint {
 
     pub fn sees(&self, mark: &Mark) -> Result<bool> {
         self.require_copy_of(&mark.source)?;
-        Ok(match (self.replayed, mark.transactions) {
-            // A replica's snapshot lists no running transaction, but replay makes a commit visible.
-            (Some(replayed), _) => replayed >= mark.end,
-            (None, Transactions::One(xid)) => {
+        let mut transactions = mark.transactions.iter();
+        Ok(match self.replayed {
+            // A replica's snapshot has its bounds, but lists no running transaction between them.
+            Some(replayed) => {
+                let has_ended = |&xid| precedes(xid, self.oldest_running as u32);
+                replayed >= mark.end && (!mark.has_open_writes || transactions.all(has_ended))
+            }
+            None => transactions.all(|&xid| {
                 precedes(xid, self.after_last_ended as u32)
                     && self.running.iter().all(|&running| running as u32 != xid)
-            }
-            (None, Transactions::AllBefore(xid)) => !precedes(self.oldest_running as u32, xid),
+            }),
         })
     }
 }
@@ -112,11 +155,8 @@ mod tests {
             running: vec![epoch - 2, epoch + 3],
             ..Viewpoint::default()
         };
-        let sees = |transactions| {
-            viewpoint.sees(&Mark { source: Arc::default(), end: 0, transactions }).unwrap()
-        };
+        let sees = |xid| viewpoint.sees(&Mark::commit(Arc::default(), 0, xid)).unwrap();
         let ids = [u32::MAX - 2, u32::MAX - 1, u32::MAX, 3, 4, 5];
-        assert_eq!(ids.map(Transactions::One).map(sees), [true, false, true, false, true, false]);
-        assert!(sees(Transactions::AllBefore(u32::MAX - 1)) && !sees(Transactions::AllBefore(3)));
+        assert_eq!(ids.map(sees), [true, false, true, false, true, false]);
     }
 }

@@ -142,7 +142,7 @@ async fn a_look_up_does_not_wait_for_a_migration() {
     ));
     let log = log_of(&postgres);
     let before = look_up(&log, "shop shown parted").await;
-    let mut migration = client(&log, "BEGIN; LOCK shown, parted; ALTER TABLE shop ADD a int").await;
+    let migration = client(&log, "BEGIN; LOCK shown, parted; ALTER TABLE shop ADD a int").await;
     assert_eq!(look_up(&log, "shop shown parted").await, before);
     assert_eq!(log.unmet(&before).await.unwrap(), []);
 

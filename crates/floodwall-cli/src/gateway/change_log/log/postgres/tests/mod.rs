@@ -53,7 +53,7 @@ async fn attach(log: &PostgresLog) -> Attached<PostgresStream, Mark> {
 
 /// Another client, whose transaction can stay open.
 async fn client(log: &PostgresLog, sql: &str) -> Session {
-    let mut session = Session(log.target.connect().await.unwrap());
+    let session = Session::new(log.target.connect().await.unwrap());
     session.run(sql).await.unwrap();
     session
 }

@@ -78,7 +78,7 @@ async fn catching_up_covers_unflushed_commits_and_needs_no_commit_of_ours() {
     let postgres = server(&format!("{SHOP} CREATE DATABASE other;"));
     let log = log_of(&postgres);
     let mut stream = attach(&log).await.stream;
-    let mut writer = client(&log, "SET synchronous_commit = off").await;
+    let writer = client(&log, "SET synchronous_commit = off").await;
     for id in 2..7 {
         writer.run(&format!("INSERT INTO shop VALUES ({id})")).await.unwrap();
         assert_eq!(show(&catch_up(&mut stream).await), [format!("shop >{id},-")]);
@@ -111,7 +111,7 @@ async fn a_commit_that_waits_for_a_standby_is_in_the_log_and_not_visible() {
     // The name that the gateway's connections have by default must not make it a standby.
     set(&postgres, "synchronous_standby_names", "floodwall").await;
     until(&postgres, "CHECKPOINT; SELECT sync_state FROM pg_stat_replication", "async").await;
-    let mut writer = client(&log, "BEGIN; SAVEPOINT a; UPDATE shop SET name = 'b'").await;
+    let writer = client(&log, "BEGIN; SAVEPOINT a; UPDATE shop SET name = 'b'").await;
     let commit = tokio::spawn(async move { writer.run_untimed("COMMIT").await });
     let held = next_mark(&mut stream).await;
     assert!(!is_visible(&log, &held).await);
@@ -141,7 +141,7 @@ async fn a_replica_sees_a_commit_once_it_has_replayed_it_and_is_no_replica_once_
 
     // The replica's snapshot passes over this transaction, and does not list it.
     let mut stream = attach(&log).await.stream;
-    let mut writer = client(&log, "BEGIN; UPDATE shop SET name = 'b'").await;
+    let writer = client(&log, "BEGIN; UPDATE shop SET name = 'b'").await;
     postgres.execute("INSERT INTO shop VALUES (2)");
     next_mark(&mut stream).await;
     until(&replica, "SELECT count(*) FROM shop", "2").await;
@@ -159,4 +159,25 @@ async fn a_replica_sees_a_commit_once_it_has_replayed_it_and_is_no_replica_once_
     replica.execute("SELECT pg_promote()");
     assert!(failure(&mut stream).await.contains("does not follow"));
     assert!(log.are_visible(&[&mark]).await.is_err());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_present_waits_for_open_writes_to_published_tables_and_no_others() {
+    let postgres =
+        server(&format!("{SHOP} CREATE TABLE late (id int); CREATE TABLE other (id int)"));
+    let replica = postgres.start_replica();
+    let log = log_of(&postgres);
+    let on_replica = log_between(&replica.url(), &postgres.url(), "floodwall");
+    let writer = client(&log, "BEGIN; INSERT INTO late VALUES (1)").await;
+    let _bystander = client(&log, "BEGIN; INSERT INTO other VALUES (1)").await;
+    assert!(is_visible(&log, &log.mark_present().await.unwrap()).await);
+
+    postgres.execute("ALTER PUBLICATION floodwall ADD TABLE late");
+    let mark = log.mark_present().await.unwrap();
+    let written = postgres.execute("SELECT pg_current_wal_flush_lsn()");
+    until(&replica, &format!("SELECT pg_last_wal_replay_lsn() >= '{written}'"), "t").await;
+    assert!(!is_visible(&log, &mark).await && !is_visible(&on_replica, &mark).await);
+    writer.run("COMMIT").await.unwrap();
+    assert!(is_visible(&log, &mark).await);
+    eventually("it is replayed", async || is_visible(&on_replica, &mark).await).await;
 }
