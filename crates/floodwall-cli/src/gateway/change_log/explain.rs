@@ -1,5 +1,7 @@
 //! What `floodwall check` says of the log: what is missing, and what each change invalidates.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
 use super::{
@@ -24,7 +26,11 @@ pub struct Explanation {
 
 pub async fn examine(log: &impl Log, subjects: &[Subject]) -> Result<Findings> {
     let (catalog, rules) = survey(log, subjects).await?;
-    let unmet = log.unmet(&catalog).await?;
+    let mut unmet = log.unmet(&catalog).await?;
+    let lacking = rules.iter().flatten().flat_map(|rules| rules.missing_old_values.keys());
+    for table in BTreeSet::from_iter(lacking) {
+        unmet.extend(log.old_values(table).await?);
+    }
     let caches = subjects.iter().zip(rules).map(|(subject, rules)| {
         (subject.cache.clone(), rules.map(|rules| explain(subject, rules)))
     });
