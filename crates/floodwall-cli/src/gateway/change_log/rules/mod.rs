@@ -1,14 +1,29 @@
 //! Works out a cache's rules from its queries and the catalog. Nothing here does I/O.
+//!
+//! `walk` builds a `graph` of a query's equalities, `route` finds each table's way through it to
+//! the key, and `actions` makes rules of those. Where the syntax is unknown, every table that
+//! `mentions` finds clears the cache.
 
+mod actions;
+mod graph;
+mod grouping;
+mod kinds;
 mod mentions;
 mod reads;
+mod results;
+mod roots;
+mod route;
+mod scope;
+mod syntax;
+mod terms;
+mod walk;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
-use self::reads::Reads;
+use self::{actions::Analysis, reads::dotted, walk::Walker};
 use super::{
-    catalog::{Catalog, Names, RelationKind},
-    rule::{Action, CacheRules, KeyPart, Rule},
+    catalog::{Catalog, Names},
+    rule::{CacheRules, KeyPart},
     subject::Subject,
 };
 use crate::gateway::sql::Dialect;
@@ -16,45 +31,55 @@ use crate::gateway::sql::Dialect;
 /// All that must be looked up, as far as `catalog` shows. Views and policies add names, so ask
 /// again until the catalog has them all.
 pub fn names(subject: &Subject, catalog: &Catalog) -> Names {
-    read(subject, catalog).names
+    match subject.dialect {
+        Dialect::Sqlite => Names::default(),
+        _ => roots::walk(subject, catalog).0.reads.names,
+    }
 }
 
 /// The proper subsets of the key's parts that each entry carries as private tags.
-pub fn groups(_subject: &Subject) -> Vec<Vec<KeyPart>> {
-    Vec::new()
+pub fn groups(subject: &Subject) -> Vec<Vec<KeyPart>> {
+    match subject.dialect == Dialect::Sqlite || subject.key.len() == 1 {
+        true => Vec::new(),
+        false => grouping::groups(subject),
+    }
 }
 
 /// An error is a refusal to follow the cache, and names the fix.
 pub fn work_out(subject: &Subject, catalog: &Catalog) -> Result<CacheRules> {
-    let reads = read(subject, catalog);
+    // There every commit clears every cache.
+    if subject.dialect == Dialect::Sqlite {
+        let (tokens, _) = mentions::words(subject.query.as_deref().unwrap_or(""), subject.dialect);
+        let warnings = mentions::volatile(&tokens).map(|call| actions::volatile(&call)).collect();
+        return Ok(CacheRules { warnings, ..CacheRules::default() });
+    }
+    ensure!(
+        subject.query.is_some() || !subject.depends_on.is_empty(),
+        "it has no query to show what it reads. List its tables in `depends_on`, or set \
+         `change_log = false`"
+    );
+    let (Walker { reads, graph, .. }, dependencies) = roots::walk(subject, catalog);
+    let mut unasked = (reads.names.relations.iter())
+        .filter(|name| !catalog.resolved.contains_key(name))
+        .chain(reads.names.functions.iter().filter(|name| !catalog.functions.contains_key(name)));
+    if let Some(name) = unasked.next() {
+        bail!("the database was not asked what `{}` is", dotted(name));
+    }
+    dependencies?;
+    if let Some(name) = reads.missing.first() {
+        bail!("there is no table or view `{name}`. Create it, or correct its name");
+    }
     if let Some(hidden) = reads.hidden.first().filter(|_| subject.depends_on.is_empty()) {
         bail!("{hidden}. List the tables behind it in `depends_on`, or set `change_log = false`");
     }
-    let mut found = CacheRules { relations: reads.relations, ..CacheRules::default() };
-    for (table, why) in reads.cleared {
-        if let RelationKind::Table(logged) = &catalog.relations[&table].kind {
-            found.rules.extend(logged.silent_cascades.iter().map(|cascade| Rule {
-                table: cascade.parent.clone(),
-                columns_read: Some(cascade.columns.iter().cloned().collect()),
-                action: Action::Cascade,
-            }));
-        }
-        found.rules.push(Rule { table, columns_read: None, action: Action::Clear(why) });
-    }
-    Ok(found)
-}
 
-fn read<'a>(subject: &Subject, catalog: &'a Catalog) -> Reads<'a> {
-    let mut reads = Reads::new(catalog, subject.dialect);
-    if subject.dialect == Dialect::Sqlite {
-        return reads;
-    }
-    let tables = subject.depends_on.iter().map(|dependency| &dependency.table);
-    for text in subject.query.iter().chain(&subject.keys_query).chain(tables) {
-        reads.scan(text, "the cache reads it");
-    }
-    while let Some((_, condition)) = reads.conditions.pop() {
-        reads.scan(condition, "a row-security policy reads it");
-    }
-    reads
+    let (types, groups) = (subject.key.types(), groups(subject));
+    let ties: Vec<_> = (0..graph.occurrences.len())
+        .map(|id| {
+            route::ties(&graph, id, |column, part| kinds::holds_key(column.kind, types[part]))
+        })
+        .collect();
+    let routes =
+        route::routes(&graph, &ties, |parts| grouping::usable(parts, types.len(), &groups));
+    Ok(Analysis { subject, graph: &graph, ties: &ties, routes: &routes }.rules(reads))
 }

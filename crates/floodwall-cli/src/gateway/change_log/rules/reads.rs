@@ -102,7 +102,12 @@ impl<'a> Reads<'a> {
         }
     }
 
-    pub fn clear(&mut self, table: &TableName, why: &str) {
+    /// Whether every table behind the view already clears.
+    pub fn has_scanned(&self, view: &TableName) -> bool {
+        self.scanned_views.contains(view)
+    }
+
+    fn clear(&mut self, table: &TableName, why: &str) {
         self.cleared.entry(table.clone()).or_insert_with(|| why.into());
     }
 }
