@@ -34,6 +34,10 @@ impl ConfigFile {
         Self(directory)
     }
 
+    pub fn directory(&self) -> &std::path::Path {
+        self.0.path()
+    }
+
     /// The binary, to be run in this directory with `${SECRET}` set.
     pub fn floodwall(&self) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_floodwall"));

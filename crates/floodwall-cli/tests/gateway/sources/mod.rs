@@ -2,7 +2,7 @@
 
 mod batches;
 mod connections;
-mod differential;
+pub mod differential;
 mod failover;
 mod fleet_loads;
 mod key_types;

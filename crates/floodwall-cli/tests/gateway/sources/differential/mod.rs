@@ -1,8 +1,8 @@
 //! The gateway against each database's own client: the same query gives the same rows.
 
-mod cases;
+pub mod cases;
 mod chinook;
-mod rows;
+pub mod rows;
 mod work;
 
 use std::process::Command;
@@ -48,37 +48,45 @@ fn cases_with(dialect_queries: &'static str, product: &str) -> Vec<Case<'static>
     cases.filter(|case| case.only_for.is_none_or(|only| only == product)).collect()
 }
 
-fn psql(server: &Postgres, script: &str) -> String {
+pub fn psql(server: &Postgres, script: &str) -> String {
     server.execute(&format!("\\pset null NULL\n\\pset fieldsep '\\t'\n{script}"))
 }
 
-fn mariadb(server: &MariaDb, script: &str) -> String {
+pub fn mariadb(server: &MariaDb, script: &str) -> String {
     server.execute(script).replace(r"\\", r"\")
 }
 
-fn sqlite3(file: &Sqlite, script: &str) -> String {
+pub fn sqlite3(file: &Sqlite, script: &str) -> String {
     let mut client = Command::new("sqlite3");
     client.args(["-init", "/dev/null", "-bail", "-separator", "\t", "-nullvalue", "NULL"]);
     testbed::run(client.arg(file.path()), script)
 }
 
+/// What one run of the client prints for each statement.
+pub fn answers(
+    statements: impl Iterator<Item = String>,
+    client: impl Fn(&str) -> String,
+) -> Vec<String> {
+    let script: Vec<_> =
+        statements.map(|statement| format!("{statement}\n;\nSELECT '{END_OF_ROWS}';\n")).collect();
+    let printed = client(&script.concat()) + "\n";
+    let mut answers: Vec<_> =
+        printed.split(&format!("{END_OF_ROWS}\n")).map(str::to_owned).collect();
+    answers.pop();
+    assert_eq!(answers.len(), script.len());
+    answers
+}
+
 /// One run of the client answers every case, and so does one gateway.
 fn assert_same_rows(url: &str, cases: &[Case], client: impl Fn(&str) -> String) {
     let reads = || cases.iter().flat_map(|case| case.keys.iter().map(move |key| (case, key)));
-    let script: String = reads()
-        .map(|(case, key)| format!("{}\n;\nSELECT '{END_OF_ROWS}';\n", case.statement(key)))
-        .collect();
-    let printed = client(&script) + "\n";
-    let end = format!("{END_OF_ROWS}\n");
-    let answers: Vec<_> = printed.split_terminator(&end).collect();
-    assert_eq!(answers.len(), reads().count());
-
+    let answers = answers(reads().map(|(case, key)| case.statement(key)), client);
     let gateway = serve(url, &cases.iter().map(Case::cache).collect::<Vec<_>>());
     let mut differences = String::new();
     let mut unproven: Vec<_> = cases.iter().map(|case| &case.name).collect();
     for ((case, key), printed) in reads().zip(answers) {
         let reply = gateway.get(&case.path(key));
-        if !rows::are_same(&reply.body, printed) {
+        if !rows::are_same(&reply.body, &printed) {
             let (name, json) = (&case.name, reply.text());
             differences += &format!("{name} {key:?}\n  gateway: {json}\n  client: {printed:?}\n");
         }
