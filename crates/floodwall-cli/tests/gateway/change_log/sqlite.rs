@@ -137,10 +137,8 @@ fn gateways_that_share_redis_each_watch_their_own_copy() {
         gateway
     });
     copies[0].execute("UPDATE t SET n = 2");
-    gateways.iter().for_each(Gateway::catch_up);
-    wait_until("the copy that is behind is read", || {
-        gateways[1].get("/t/7").json() == json!({"n": 1})
-    });
+    gateways[0].catch_up();
+    comes_to_serve(&gateways[1], 1);
     copies[1].execute("UPDATE t SET n = 2");
     comes_to_serve(&gateways[1], 2);
 }

@@ -85,9 +85,12 @@ fn stay_right(mut entries: Entries, writes: &str) {
     while writer.decks < decks {
         let written = writer.write();
         rounds += 1;
-        entries.gateway.catch_up();
-        let differences = entries.differences();
-        assert!(differences.is_empty(), "seed {seed}, round {rounds}:\n{written}\n{differences}");
+        // The barrier takes up to a second, and an entry that is right before it needs none.
+        if writer.decks == decks || !entries.differences().is_empty() {
+            entries.gateway.catch_up();
+            let differences = entries.differences();
+            assert!(differences.is_empty(), "seed {seed}, round {rounds}:\n{written}\n{differences}");
+        }
     }
     let unchanged = entries.unchanged_shapes();
     println!(

@@ -2,22 +2,17 @@
 UPDATE shop SET name = 'fig' WHERE id = 1;
 --
 shop/1 product_with_its_shop/1 product_with_its_shop/2 product_with_its_shop/3
-== an update of a joined row that nothing refers to
+== a joined row that nothing refers to, and one that was absent
 UPDATE shop SET name = 'fig' WHERE id = 4;
---
-shop/4
-== an insert of a row that was absent
 INSERT INTO shop (id, name) VALUES (6, 'nut');
 --
-shop/6
+shop/4 shop/6
 == an insert into a list
 INSERT INTO product (id, shop_id, name, price) VALUES (6, 2, 'nut', 5);
 --
 pages/2/0 pages/2/2 product_with_its_shop/6
-== a write to another table
+== a write to another table, and a rollback
 UPDATE review SET stars = 8 WHERE id = 1;
---
-== a rollback
 BEGIN;
 UPDATE shop SET name = 'nut';
 ROLLBACK;

@@ -95,7 +95,8 @@ impl<'a> Writer<'a> {
             self.deck.extend(0..self.writes.len());
             self.random.shuffle(&mut self.deck);
         }
-        self.fill_in(self.writes[self.deck.pop().unwrap()].body)
+        let card = self.deck.pop().unwrap();
+        self.fill_in(self.writes[card].body)
     }
 
     fn fill_in(&mut self, write: &str) -> String {
