@@ -73,7 +73,7 @@ fn only_what_can_have_changed_reloads(entries: &mut Entries) {
         entries.gateway.catch_up();
         let expected = case.second_part.split_whitespace().map(str::to_owned).collect();
         let reloaded = entries.not_cached(|shape| PRECISE_SHAPES.contains(&shape));
-        assert_eq!(reloaded, expected, "{}: {}", case.heading[0], entries.gateway.change_log());
+        assert_eq!(reloaded, expected, "{}", case.heading[0]);
         assert_eq!(entries.differences(), "", "{}", case.heading[0]);
     }
 }
@@ -82,14 +82,19 @@ fn stay_right(mut entries: Entries, writes: &str) {
     let setting = |name| env::var(name).ok().map(|value| value.parse::<usize>().expect(name));
     let (seed, decks) = (setting("SEED").unwrap_or(1), setting("DECKS").unwrap_or(1));
     let (mut writer, mut rounds) = (Writer::new(entries.database, writes, seed as u64), 0);
+    // Elsewhere, one write's clear would hide what another's missed. Here each clears everything.
+    let writes_a_round = if matches!(entries.database, Database::Sqlite(_)) { 6 } else { 1 };
     while writer.decks < decks {
-        let written = writer.write();
+        let written: String = (0..writes_a_round).map(|_| writer.write()).collect();
         rounds += 1;
         // The barrier takes up to a second, and an entry that is right before it needs none.
-        if writer.decks == decks || !entries.differences().is_empty() {
+        if writer.decks >= decks || !entries.differences().is_empty() {
             entries.gateway.catch_up();
             let differences = entries.differences();
-            assert!(differences.is_empty(), "seed {seed}, round {rounds}:\n{written}\n{differences}");
+            assert!(
+                differences.is_empty(),
+                "seed {seed}, round {rounds}:\n{written}\n{differences}"
+            );
         }
     }
     let unchanged = entries.unchanged_shapes();
