@@ -52,7 +52,7 @@ ARRAY(SELECT json_build_object(
     'quoted', format('%I.%I', nspname, relname),
     'kind', relkind, 'is_system', c.oid < 16384, 'is_logged', relpersistence = 'p',
     'is_partition', relispartition,
-    'children', ARRAY(SELECT inhrelid::bigint FROM pg_inherits WHERE inhparent = c.oid),
+    'parents', ARRAY(SELECT inhparent::bigint FROM pg_inherits WHERE inhrelid = c.oid),
     'has_full_identity', relreplident = 'f',
     'indexes', ARRAY(
         SELECT json_build_object(
@@ -63,7 +63,9 @@ ARRAY(SELECT json_build_object(
             'columns', ARRAY(
                 SELECT (SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum = key)
                 FROM unnest(indkey[0:indnkeyatts - 1]) key))
-        FROM pg_index WHERE indrelid = c.oid AND indisvalid ORDER BY indexrelid),
+        FROM pg_index WHERE indrelid = c.oid AND indisvalid
+            AND (indisprimary OR indisreplident OR c.oid = ANY (ARRAY(SELECT oid FROM resolved)))
+        ORDER BY indexrelid),
     'columns', CASE WHEN c.oid = ANY (ARRAY(SELECT oid FROM resolved)) THEN ARRAY(
         SELECT json_build_object('name', attname, 'type', atttypid::bigint,
             'has_length', atttypmod >= 0, 'is_generated', attgenerated <> '', 'revision', a.xmin,
@@ -176,8 +178,11 @@ pub struct RelationFacts {
     pub is_system: bool,
     pub is_logged: bool,
     pub is_partition: bool,
+    parents: Vec<Oid>,
+    #[serde(skip)]
     children: Vec<Oid>,
     pub has_full_identity: bool,
+    /// All of them only for one that was resolved.
     pub indexes: Vec<Index>,
     /// Only for one that was resolved.
     pub columns: Vec<ColumnFacts>,
@@ -235,7 +240,13 @@ fn by_oid<'de, D: serde::Deserializer<'de>>(
     list: D,
 ) -> Result<BTreeMap<Oid, RelationFacts>, D::Error> {
     let relations = Vec::<RelationFacts>::deserialize(list)?;
-    Ok(relations.into_iter().map(|relation| (relation.oid, relation)).collect())
+    let links = relations.iter().flat_map(|it| it.parents.iter().map(|&parent| (parent, it.oid)));
+    let links: Vec<_> = links.collect();
+    let mut relations = BTreeMap::from_iter(relations.into_iter().map(|it| (it.oid, it)));
+    for (parent, child) in links {
+        relations.entry(parent).and_modify(|parent| parent.children.push(child));
+    }
+    Ok(relations)
 }
 
 /// The parameter of [`FACTS`].
