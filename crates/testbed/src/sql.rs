@@ -135,7 +135,7 @@ impl MariaDb {
     fn start_from(mariadb_server: fn(&Path) -> Command, options: Vec<String>) -> Self {
         Self(Server::start("ready for connections", move |port, dir| {
             let mut command = match mysql_tool("mysqld") {
-                Some(mysqld) => mysql_server(&mysqld, dir),
+                Some(mysqld) => mysql_server(&mysqld, dir, &options),
                 None => mariadb_server(dir),
             };
             command.env("TZ", "EST5EDT,M3.2.0,M11.1.0");
@@ -198,10 +198,12 @@ fn first_statements(dir: &Path) -> PathBuf {
     file
 }
 
-fn mysql_server(mysqld: &Path, dir: &Path) -> Command {
+fn mysql_server(mysqld: &Path, dir: &Path, options: &[String]) -> Command {
     if !dir.join("data").exists() {
         let mut install = Command::new(mysqld);
         install.args(["--no-defaults", "--initialize-insecure", "--user=root"]);
+        // This one cannot change later.
+        install.args(options.iter().filter(|option| option.starts_with("--lower-case")));
         install.arg("--datadir").arg(dir.join("data"));
         run(install.arg("--init-file").arg(first_statements(dir)), "");
     }

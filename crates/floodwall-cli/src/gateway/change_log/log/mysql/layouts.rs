@@ -74,11 +74,11 @@ impl Layouts {
             let name = TableMap::read(map).map(|map| name_of(&self.loads, &map));
             match (name.filter(|name| self.followed.contains(name)), &table) {
                 (None, _) => *table = Mapped::Unfollowed,
-                (Some(name), Mapped::Unfollowed) => {
-                    (*table, *expires) = (Mapped::Unreadable(name), Some(Instant::now()));
-                }
+                (Some(name), Mapped::Unfollowed) => *table = Mapped::Unreadable(name),
                 _ => {}
             }
+            // The user may have been given the right to see more columns.
+            *expires = Some(Instant::now());
         }
         is_more
     }

@@ -13,6 +13,8 @@ mod session;
 mod statement;
 mod stream;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod variables;
 mod visibility;
 mod watch;
@@ -141,7 +143,7 @@ impl MySqlLog {
     ) -> Result<Attached<Binlog, Mark>> {
         let (log, loads) = self.sessions().await?;
         if let Some(Unmet { problem, fix, .. }) = requirements::other_server(&log, &loads) {
-            bail!("{problem}. {fix}");
+            bail!("{problem} {fix}");
         }
         let variables = Variables::read(&log).await?;
         let head = place::head(&log).await?;

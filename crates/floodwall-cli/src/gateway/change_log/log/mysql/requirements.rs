@@ -28,16 +28,12 @@ fn advised(problem: impl Into<String>, fix: impl Into<String>) -> Unmet {
 }
 
 fn in_config(lines: &str) -> String {
-    format!("Put {lines} under [mysqld] in the server's config file, and restart it")
+    format!("-- Put {lines} under [mysqld] in the server's config file, and restart it")
 }
 
 /// Sets a variable now, and for the next start.
-fn set(log: &Questions, name: &str, value: &str) -> String {
-    if log.server.is_mariadb || log.server.version < (8, 0, 0) {
-        format!("SET GLOBAL {name} = {value}; -- and put {name} = {value} under [mysqld]")
-    } else {
-        format!("SET PERSIST {name} = {value};")
-    }
+fn set(name: &str, value: &str) -> String {
+    format!("SET GLOBAL {name} = {value}; -- and put {name} = {value} under [mysqld]")
 }
 
 /// As `GRANT` names the user.
@@ -55,7 +51,7 @@ pub fn other_server(log: &Questions, loads: &Questions) -> Option<Unmet> {
                 "`change_log.url` leads to {logs} and loads read {loads}, which may apply a \
                  commit later"
             ),
-            "Point `change_log.url` at the server that loads read. A replica needs log_bin and \
+            "-- Point `change_log.url` at the server that loads read. A replica needs log_bin and \
              log_slave_updates (log_replica_updates) for that",
         )
     })
@@ -95,7 +91,7 @@ pub async fn gaps(log: &Questions, variables: &Variables, catalog: &Catalog) -> 
             unmet.push(required(problem, in_config(&format!("binlog_do_db = {schema}"))));
         } else if logged.is_empty() && ignored.contains(schema) {
             let fix = format!(
-                "Remove binlog_ignore_db = {schema} from the server's config file, and restart it"
+                "-- Remove binlog_ignore_db = {schema} from the server's config file, and restart it"
             );
             unmet.push(required(problem, fix));
         }
@@ -104,7 +100,7 @@ pub async fn gaps(log: &Questions, variables: &Variables, catalog: &Catalog) -> 
         unmet.push(advised(
             "the binlog is filtered, so it lacks a TRUNCATE or ALTER that is run while the \
              session's default database is one that it leaves out",
-            "Remove binlog_do_db and binlog_ignore_db from the server's config file, and restart it",
+            "-- Remove binlog_do_db and binlog_ignore_db from the server's config file, and restart it",
         ));
     }
     Ok(unmet)
@@ -119,31 +115,31 @@ pub fn settings(log: &Questions, variables: &Variables) -> Vec<Unmet> {
     if format != "ROW" {
         let problem =
             format!("binlog_format is {format}, so the binlog does not say which rows change");
-        unmet.push(required(problem, set(log, "binlog_format", "ROW")));
+        unmet.push(required(problem, set("binlog_format", "ROW")));
     }
     if matches!(image, "MINIMAL" | "NOBLOB") {
         let problem = format!(
             "binlog_row_image is {image}, so a change clears a cache whose key is in a column \
              that the binlog leaves out"
         );
-        unmet.push(advised(problem, set(log, "binlog_row_image", "FULL")));
+        unmet.push(advised(problem, set("binlog_row_image", "FULL")));
     }
     if variables.is_on("binlog_transaction_compression") {
         let problem = "transactions are compressed, and the gateway must hold each whole in memory";
-        unmet.push(advised(problem, set(log, "binlog_transaction_compression", "OFF")));
+        unmet.push(advised(problem, set("binlog_transaction_compression", "OFF")));
     }
     if !log.server.is_mariadb && !variables.get("gtid_mode").starts_with("ON") {
         let gtids = in_config("gtid_mode = ON and enforce_gtid_consistency = ON");
         unmet.push(if variables.is_on("binlog_order_commits") {
-            let caveat = "First see that enforce_gtid_consistency = WARN logs no warning for the \
+            let caveat = "-- First see that enforce_gtid_consistency = WARN logs no warning for the \
                 application's statements";
             let problem =
                 "GTIDs are off, so an invalidation may wait for the commits that follow it";
-            advised(problem, format!("{caveat}. {gtids}"))
+            advised(problem, format!("{caveat}\n{gtids}"))
         } else {
             let problem = "GTIDs and binlog_order_commits are both off, so a busy server may never \
                 show that a commit is visible";
-            required(problem, set(log, "binlog_order_commits", "ON"))
+            required(problem, set("binlog_order_commits", "ON"))
         });
     }
     unmet

@@ -320,9 +320,12 @@ impl Layout {
     fn updated(&self, old: &[Logged], new: &[Logged]) -> (Vec<Field>, Vec<Field>) {
         let both = self.columns.iter().map(|column| {
             let (old, new) = (old[column.index], new[column.index]);
-            // The new row leaves out only what the statement did not set.
-            let is_same =
-                if new == Logged::Absent { column.storage == Storage::Plain } else { old == new };
+            // A partial row leaves out what was not set, which `REPLACE` resets to its default.
+            let is_same = if new == Logged::Absent {
+                column.storage == Storage::Plain && column.is_primary && !column.has_default
+            } else {
+                old == new
+            };
             match field(column, old) {
                 Field::Unknown if is_same => (Field::Unchanged, Field::Unchanged),
                 old if is_same => (old.clone(), old),

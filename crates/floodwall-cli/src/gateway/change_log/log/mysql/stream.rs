@@ -27,6 +27,8 @@ use crate::gateway::change_log::{catalog::Catalog, event::Event, log::interface:
 const MAX_SILENCE: Duration = Duration::from_secs(10);
 /// A batch ends with the event that takes it past this much of the log.
 const BATCH_BYTES: usize = 32 << 10;
+/// Compression can fit very many rows in those bytes.
+const BATCH_EVENTS: usize = 2048;
 const CANNOT_READ_BINLOG: u16 = 1236;
 
 pub struct Binlog {
@@ -54,7 +56,7 @@ impl Binlog {
 
     async fn batch(&mut self) -> Result<Vec<Event<Mark>>> {
         let mut bytes = 0;
-        while bytes < BATCH_BYTES {
+        while bytes < BATCH_BYTES && self.decoder.events.len() < BATCH_EVENTS {
             if let Some(event) = &self.unread {
                 self.decoder.read(event).await?;
                 bytes += event.header().event_size() as usize;

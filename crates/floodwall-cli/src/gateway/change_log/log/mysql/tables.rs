@@ -28,6 +28,7 @@ pub struct DescribedColumn {
     pub spelling: Spelling,
     pub storage: Storage,
     pub is_primary: bool,
+    pub has_default: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -93,7 +94,7 @@ pub async fn describe(
         described.insert(name, Described { kind, engine, columns: Vec::new() });
     }
     let columns = "ORDINAL_POSITION, COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, CHARACTER_SET_NAME, \
-        COLLATION_NAME, EXTRA, COLUMN_KEY";
+        COLLATION_NAME, EXTRA, COLUMN_KEY, COLUMN_DEFAULT IS NOT NULL";
     for (name, row) in select(loads, columns, "COLUMNS", tables).await? {
         let Some(table) = described.get_mut(&name) else { continue };
         let (column_type, extra) = (row.text(3), row.text(6));
@@ -113,6 +114,7 @@ pub async fn describe(
                 Storage::Plain
             },
             is_primary: row.text(7) == "PRI",
+            has_default: row.number(8)? != 0,
         });
     }
     described.values_mut().for_each(|table| table.columns.sort_by_key(|column| column.index));
