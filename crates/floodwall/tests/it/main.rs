@@ -7,6 +7,7 @@ mod check;
 mod codecs;
 mod core;
 mod damage;
+mod election;
 mod families;
 mod filter;
 mod fleet_loads;
