@@ -4,4 +4,5 @@ mod differential;
 mod mysql;
 mod postgres;
 mod sqlite;
+mod listener;
 mod surface;
