@@ -47,6 +47,10 @@ fn listens(gateway: &Gateway) {
     wait_until("the gateway listens", || gateway.change_log()["role"] == "listening");
 }
 
+fn lags(gateway: &Gateway, seconds: f64) {
+    wait_until("it lags", || gateway.change_log()["lag_seconds"].as_f64() > Some(seconds));
+}
+
 fn name(gateway: &Gateway, path: &str) -> Value {
     gateway.get(path).json()["name"].take()
 }
@@ -73,7 +77,8 @@ fn change_one_shop(
 ) -> bool {
     let new = format!("new {}", fastrand::u32(..));
     reader.catch_up();
-    ["/shop/1", "/shop/2"].map(|path| name(reader, path));
+    name(reader, "/shop/1");
+    name(reader, "/shop/2");
     event();
     execute(&format!("UPDATE shop SET name = '{new}' WHERE id = 1"));
     reader.catch_up();
@@ -229,9 +234,6 @@ fn entries_outlive_max_lag_only_while_the_database_is_unreachable() {
     let (postgres, redis) = (postgres(), Redis::start());
     let config = config(&postgres.url(), &redis.url(), SHORT, SHOP);
     let (first, second) = (ready(&config), ready(&config));
-    let lags = |gateway: &Gateway, seconds: f64| {
-        wait_until("it lags", || gateway.change_log()["lag_seconds"].as_f64() > Some(seconds));
-    };
     second.catch_up();
     name(&first, "/shop/1");
     postgres.stop();
@@ -297,15 +299,30 @@ fn ddl_clears_its_cache_only_once_the_replica_that_loads_read_has_it() {
     let replica = primary.start_replica();
     let log = format!("{LONG}, url = '{}'", primary.url());
     let gateway = ready(&config(&replica.url(), &redis.url(), &log, &[SHOP, TOWN].concat()));
-    ["/shop/1", "/town/1"].map(|path| name(&gateway, path));
+    name(&gateway, "/shop/1");
+    name(&gateway, "/town/1");
     replica.execute("SELECT pg_wal_replay_pause()");
     primary.execute("ALTER TABLE town ALTER name TYPE text USING 'new'");
-    // Two polls of the catalog, each followed by a read that could put the old row back.
-    for _ in 0..2 {
-        std::thread::sleep(std::time::Duration::from_millis(1100));
-        assert_eq!(name(&gateway, "/town/1"), "old");
-    }
+    primary.execute("UPDATE shop SET name = 'new' WHERE id = 2");
+    lags(&gateway, 3.0);
+    // Had the cache been cleared by now, this would put the old row back.
+    assert_eq!(name(&gateway, "/town/1"), "old");
     replica.execute("SELECT pg_wal_replay_resume()");
     wait_until("the DDL is seen", || name(&gateway, "/town/1") == "new");
     assert!(is_hit(&gateway, "/shop/1"));
+}
+
+#[test]
+fn ddl_does_not_wait_for_a_neighbours_long_transaction() {
+    let (postgres, redis) = (postgres(), Redis::start());
+    postgres.execute("ALTER SYSTEM SET max_prepared_transactions = 1");
+    postgres.stop();
+    postgres.restart();
+    let gateway = ready(&config(&postgres.url(), &redis.url(), LONG, TOWN));
+    assert_eq!(name(&gateway, "/town/1"), "old");
+    postgres.execute("BEGIN; UPDATE shop SET name = 'new'; PREPARE TRANSACTION 'long'");
+    postgres.execute("ALTER TABLE town ALTER name TYPE text USING 'new'");
+    wait_until("the DDL is seen", || name(&gateway, "/town/1") == "new");
+    postgres.execute("COMMIT PREPARED 'long'");
+    gateway.catch_up();
 }

@@ -1,8 +1,8 @@
 //! Commits by another client reach the cache with no `DELETE`.
 
 mod differential;
+mod listener;
 mod mysql;
 mod postgres;
 mod sqlite;
-mod listener;
 mod surface;

@@ -104,6 +104,7 @@ pub async fn run<L: Log>(
         checking: None,
         polling: None,
         gap: None,
+        replanned_at: None,
         applying: FuturesUnordered::new(),
         context: context.clone(),
         stream,
@@ -147,6 +148,8 @@ struct Session<L: Log> {
     inherits_until: Option<Instant>,
     /// Ends when the clears that are owed can be made.
     gap: Running<()>,
+    /// When the rules changed, until a clear has followed.
+    replanned_at: Option<Instant>,
 
     transaction: Effects,
     backlog: Backlog<L::Mark>,
@@ -253,6 +256,10 @@ impl<L: Log> Session<L> {
             plan.require_no_obstacle()?;
             self.replan(plan);
         }
+        // Any long transaction holds up the final clear, though loads may see the DDL by now.
+        if self.replanned_at.take_if(|at| at.elapsed() >= self.context.timing.poll).is_some() {
+            self.clear_owed();
+        }
         self.surveyed_at = asked_at;
         self.add_milestone();
         self.poll_again();
@@ -279,6 +286,7 @@ impl<L: Log> Session<L> {
         self.stream.follow(&plan.catalog);
         if self.cover.replan(&self.plan, &plan) {
             self.gap = Some(questions::until_visible(self.context.clone(), None).boxed());
+            self.replanned_at.get_or_insert_with(Instant::now);
         }
         self.plan = Arc::new(plan);
         self.note_cover();
@@ -303,6 +311,13 @@ impl<L: Log> Session<L> {
     }
 
     fn close_gap(&mut self) {
+        self.clear_owed();
+        self.cover.settle();
+        self.replanned_at = None;
+        self.note_cover();
+    }
+
+    fn clear_owed(&mut self) {
         let mut clears = Effects::default();
         for (index, cause) in self.cover.owed() {
             let cache = self.context.followed[index].cache.name();
@@ -314,8 +329,6 @@ impl<L: Log> Session<L> {
         }
         let serial = self.backlog.begin();
         self.apply(serial, clears);
-        self.cover.settle();
-        self.note_cover();
     }
 
     fn note_cover(&mut self) {
