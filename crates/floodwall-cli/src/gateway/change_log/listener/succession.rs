@@ -62,7 +62,8 @@ pub fn inheritance(
 /// Whether what is delivered should be made durable now, ahead of the replay window: for a
 /// successor, or since the durable checkpoint is of no use for some cache.
 pub fn needs_confirming(own: &Note, peers: &[Peer]) -> bool {
-    let Some(Coverage { position, caches }) = &own.delivered else { return false };
+    let useful = own.delivered.as_ref().filter(|delivered| !delivered.caches.is_empty());
+    let Some(Coverage { position, caches }) = useful else { return false };
     let Some(durable) = &own.durable else { return true };
     let is_awaited = |peer: &Peer| match &peer.note.phase {
         Phase::Inheriting(start) => position.reaches(start) && !durable.position.reaches(start),
