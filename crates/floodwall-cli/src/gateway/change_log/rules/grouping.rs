@@ -25,7 +25,7 @@ const MAX_GROUPS: usize = 8;
 pub fn groups(subject: &Subject) -> Vec<Vec<KeyPart>> {
     let subject = &Subject { depends_on: Vec::new(), ..subject.clone() };
     let (catalog, types) = (imagined_catalog(subject), subject.key.types());
-    let graph = roots::walk(subject, &catalog).0.graph;
+    let graph = roots::walk(subject, &catalog).0.resolver.graph;
     let can_be_told = |part: KeyPart| !matches!(types[part], KeyType::Time | KeyType::Timestamp);
     let ties: Vec<_> = (0..graph.occurrences.len())
         .map(|id| ties(&graph, id, |_, part| can_be_told(part)))

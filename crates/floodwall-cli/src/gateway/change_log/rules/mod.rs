@@ -10,12 +10,17 @@ mod grouping;
 mod kinds;
 mod mentions;
 mod reads;
+mod resolver;
 mod results;
 mod roots;
 mod route;
 mod scope;
+mod select_list;
 mod syntax;
 mod terms;
+#[cfg(test)]
+mod tests;
+mod using;
 mod walk;
 
 use anyhow::{Result, bail, ensure};
@@ -58,7 +63,8 @@ pub fn work_out(subject: &Subject, catalog: &Catalog) -> Result<CacheRules> {
         "it has no query to show what it reads. List its tables in `depends_on`, or set \
          `change_log = false`"
     );
-    let (Walker { reads, graph, .. }, dependencies) = roots::walk(subject, catalog);
+    let (Walker { reads, resolver, .. }, dependencies) = roots::walk(subject, catalog);
+    let graph = resolver.graph;
     let mut unasked = (reads.names.relations.iter())
         .filter(|name| !catalog.resolved.contains_key(name))
         .chain(reads.names.functions.iter().filter(|name| !catalog.functions.contains_key(name)));

@@ -18,20 +18,27 @@ use crate::gateway::{
     sql::Dialect,
 };
 
+/// `sqlparser` has large frames, and may run at the bottom of a deep walk. Few pages are touched.
+const STACK_BYTES: usize = 32 << 20;
+
 /// What was read, and the first fault of `depends_on`.
 pub fn walk<'a>(subject: &Subject, catalog: &'a Catalog) -> (Walker<'a>, Result<()>) {
+    stacker::grow(STACK_BYTES, || walk_each(subject, catalog))
+}
+
+fn walk_each<'a>(subject: &Subject, catalog: &'a Catalog) -> (Walker<'a>, Result<()>) {
     let mut walker = Walker::new(Reads::new(catalog, subject.dialect), subject.key.types());
     if let Some(query) = &subject.query {
-        let region = walker.graph.region_in(WHOLE_QUERY);
+        let region = walker.resolver.graph.region_in(WHOLE_QUERY);
         walker.text(query, "the query", region);
     }
     // A row that adds a key must reach the filter, even if `query` never reads its table.
     if let Some(keys_query) = &subject.keys_query {
-        let region = walker.graph.region_in(WHOLE_QUERY);
+        let region = walker.resolver.graph.region_in(WHOLE_QUERY);
         let columns = walker.text(keys_query, "`keys_query`", region);
         if columns.is_complete && columns.list.len() == subject.key.len() {
             for (part, (_, term)) in columns.list.into_iter().enumerate() {
-                term.inspect(|term| walker.graph.equate(region, *term, Term::Part(part)));
+                term.inspect(|term| walker.resolver.graph.equate(region, *term, Term::Part(part)));
             }
         }
     }
@@ -50,7 +57,8 @@ fn add_dependency(walker: &mut Walker, subject: &Subject, dependency: &Dependenc
     let name = table_name(table, dialect).context(
         "it is no table's name. Write it as a query would, such as `shop` or `sales.shop`",
     )?;
-    let (region, first) = (walker.graph.region_in(WHOLE_QUERY), walker.graph.occurrences.len());
+    let (region, first) =
+        (walker.resolver.graph.region_in(WHOLE_QUERY), walker.resolver.graph.occurrences.len());
     let walked = walker.relation(&name, region);
     let (_, relation) = walker.reads.relation(&name).context("there is no such table or view")?;
     if let RelationKind::Unlogged(what) = &relation.kind {
@@ -69,7 +77,7 @@ fn add_dependency(walker: &mut Walker, subject: &Subject, dependency: &Dependenc
     if key.is_empty() {
         walker.obstruct(first, "`depends_on` gives no `key` for it");
     }
-    walker.graph.note_whole_rows(first..walker.graph.occurrences.len());
+    walker.resolver.graph.note_whole_rows(first..walker.resolver.graph.occurrences.len());
     for (part, wanted) in key.iter().enumerate() {
         let names = || relation.columns.iter().map(|column| &*column.name);
         let found = (names().find(|name| name == wanted))
@@ -82,7 +90,7 @@ fn add_dependency(walker: &mut Walker, subject: &Subject, dependency: &Dependenc
             })?;
         let found = Some(stored_column_name(found, dialect));
         if let Some((_, Some(term))) = columns.list.iter().find(|(name, _)| *name == found) {
-            walker.graph.equate(region, *term, Term::Part(part));
+            walker.resolver.graph.equate(region, *term, Term::Part(part));
         }
     }
     Ok(())

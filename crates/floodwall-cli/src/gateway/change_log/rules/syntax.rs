@@ -27,11 +27,13 @@ const AGGREGATES: &str = "any_value array_agg avg bit_and bit_or bit_xor bool_an
 #[derive(Clone, Copy, Debug)]
 pub struct Unfollowed(pub &'static str);
 
+pub type Walked<T> = Result<T, Unfollowed>;
+
 pub const UNKNOWN_SYNTAX: Unfollowed = Unfollowed("has syntax that Floodwall does not know");
 pub const TOO_LARGE: Unfollowed = Unfollowed("is too large to work through");
 
 /// In the tree, each parameter is `$n` for part `n` of the key. `tokens` are all those of `sql`.
-pub fn parse(sql: &str, tokens: &[Token], dialect: Dialect) -> Result<Query, Unfollowed> {
+pub fn parse(sql: &str, tokens: &[Token], dialect: Dialect) -> Walked<Query> {
     if tokens.len() > MAX_TOKENS {
         return Err(TOO_LARGE);
     }
@@ -69,7 +71,7 @@ pub fn parse(sql: &str, tokens: &[Token], dialect: Dialect) -> Result<Query, Unf
     require(parser.peek_token().token == Kind::EOF).map(|()| *query)
 }
 
-pub fn require(is_known: bool) -> Result<(), Unfollowed> {
+pub fn require(is_known: bool) -> Walked<()> {
     is_known.then_some(()).ok_or(UNKNOWN_SYNTAX)
 }
 
@@ -138,7 +140,7 @@ pub enum Kept {
     Both,
 }
 
-pub fn join_kind(operator: &JoinOperator) -> Result<(Kept, &JoinConstraint), Unfollowed> {
+pub fn join_kind(operator: &JoinOperator) -> Walked<(Kept, &JoinConstraint)> {
     use JoinOperator::*;
     let (kept, constraint) = match operator {
         Join(on) | Inner(on) | CrossJoin(on) | StraightJoin(on) => (Kept::Neither, on),
@@ -224,7 +226,7 @@ pub fn column_path(expr: &Expr) -> Option<&[Ident]> {
     }
 }
 
-pub fn idents(name: &ObjectName) -> Result<Vec<Ident>, Unfollowed> {
+pub fn idents(name: &ObjectName) -> Walked<Vec<Ident>> {
     name.0.iter().map(|part| part.as_ident().cloned().ok_or(UNKNOWN_SYNTAX)).collect()
 }
 
