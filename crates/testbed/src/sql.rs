@@ -182,6 +182,8 @@ fn mariadb_with_accounts(dir: &Path) -> Command {
     if !dir.join("data").exists() {
         let mut install = Command::new(program("mariadb-install-db"));
         install.args(options).args(["--skip-test-db", "--skip-name-resolve"]);
+        // A server that starts deletes the temporary tables that it finds, another's too.
+        install.env("TMPDIR", dir);
         run(install.arg(format!("--datadir={}", dir.join("data").display())), "");
         command.arg("--init-file").arg(first_statements(dir));
     }
@@ -234,11 +236,13 @@ impl Deref for MariaDb {
     }
 }
 
-/// Debian keeps these servers off a user's `PATH`.
+/// Debian keeps these servers off a user's `PATH`. `TESTBED_POSTGRES` names another version's
+/// directory of programs.
 pub(crate) fn program(name: &str) -> PathBuf {
     let path = env::var_os("PATH").unwrap_or_default();
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     let newest = versions.map(|version| version.path().join("bin")).max();
+    let newest = env::var_os("TESTBED_POSTGRES").map(PathBuf::from).or(newest);
     let directories = newest.into_iter().chain(env::split_paths(&path)).chain(["/usr/sbin".into()]);
     let found = directories.map(|directory| directory.join(name)).find(|file| Path::is_file(file));
     found.unwrap_or_else(|| panic!("cannot find {name}. Install it, or let scripts/test do so"))
