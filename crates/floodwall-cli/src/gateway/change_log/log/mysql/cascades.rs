@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 
 use super::{
-    session::{Questions, is_denied},
+    session::{Questions, error_code, is_denied},
     tables::{quoted, select, table_name},
 };
 use crate::gateway::change_log::catalog::{Cascade, TableName};
+
+const NO_SUCH_DATABASE_OR_TABLE: [u16; 2] = [1049, 1146];
 
 struct ForeignKey {
     parent: TableName,
@@ -147,6 +149,12 @@ async fn keys_of(
 pub async fn definition(loads: &Questions, table: &TableName) -> Result<Option<String>> {
     match loads.row(&format!("SHOW CREATE TABLE {}", quoted(table))).await {
         Err(error) if is_denied(&error) => Ok(None),
+        // A key outlives a parent that was dropped under `foreign_key_checks = 0`.
+        Err(error)
+            if error_code(&error).is_some_and(|it| NO_SUCH_DATABASE_OR_TABLE.contains(&it)) =>
+        {
+            Ok(Some(String::new()))
+        }
         row => Ok(Some(row?.text(1))),
     }
 }

@@ -78,11 +78,20 @@ pub fn classify(sql: &[u8]) -> Statement {
         "set" if next_is("password default") => Statement::Harmless,
         // MariaDB's `ANALYZE UPDATE` runs the update.
         "analyze" if next_is("table tables") => Statement::Harmless,
+        "insert" | "delete" if is_rds_bookkeeping(rest) => Statement::Harmless,
         "truncate" if is_sure => Statement::Truncate(names(rest)),
         "create" | "alter" | "drop" | "rename" | "repair" if is_sure => ddl(verb, rest),
         "create" | "alter" | "drop" | "rename" | "repair" | "truncate" => Statement::UnknownDdl,
         _ => Statement::Write,
     }
+}
+
+/// Amazon RDS logs its own heartbeat as text, whatever the format. No table of `mysql` can have a
+/// trigger.
+fn is_rds_bookkeeping(tokens: &[Token]) -> bool {
+    matches!(tokens, [first, database, Token::Sign('.'), Token::Word(table), rest @ ..]
+        if first.is("into from") && database.is("mysql") && table.starts_with("rds_")
+            && !rest.iter().any(|token| token.is("using")))
 }
 
 /// The server writes these itself, as `XA END X'61',X'',1`.

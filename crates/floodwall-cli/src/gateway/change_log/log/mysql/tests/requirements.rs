@@ -61,3 +61,17 @@ async fn a_server_with_no_binlog_is_told_how_to_keep_one() {
     let fixes = fixes(&log, &Catalog::default(), true).await;
     assert!(fixes.len() == 1 && fixes[0].contains("log_bin = binlog"), "{fixes:?}");
 }
+
+#[tokio::test]
+async fn a_foreign_key_whose_parent_is_gone_stops_nothing() {
+    let server = MariaDb::start_with_binlog(&[]);
+    server.execute(
+        "SET foreign_key_checks = 0; CREATE TABLE shop (town int, mall int,
+            FOREIGN KEY (town) REFERENCES town (id) ON DELETE CASCADE,
+            FOREIGN KEY (mall) REFERENCES far.mall (id) ON DELETE CASCADE)",
+    );
+    let log = log_of(&server.url(), &server.url());
+    let catalog = look_up(&log, "shop").await;
+    assert_eq!(catalog.relations.len(), 3);
+    assert_eq!(fixes(&log, &catalog, true).await, [""; 0]);
+}

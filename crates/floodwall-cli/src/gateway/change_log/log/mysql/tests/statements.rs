@@ -37,6 +37,13 @@ async fn statements_put_in_doubt_what_they_can_change() {
         ("USE far; /* why */ TRUNCATE TABLE `test` . `old`", &["Truncate(old)"]),
         ("/*!40000 ALTER TABLE shop COMMENT 'it''s (' */", &["Ddl(shop)"]),
         ("SET binlog_format = STATEMENT; UPDATE other SET id = 2", &["UnknownEvent(*)"]),
+        ("CREATE TABLE mysql.rds_heartbeat2 (id int PRIMARY KEY, value bigint)", &["Ddl()"]),
+        (
+            "SET binlog_format = STATEMENT; INSERT INTO mysql.rds_heartbeat2(id, value) \
+             values (1,2) ON DUPLICATE KEY UPDATE value = 2;
+             DELETE FROM mysql.rds_heartbeat2 where id = 1",
+            &[],
+        ),
         // The reader keeps its catalog, and still learns that the columns have moved.
         ("ALTER TABLE shop DROP a, ADD c int unsigned", &["Ddl(shop)"]),
         ("UPDATE shop SET c = 4294967295", &["shop 1|3|NULL > 1|3|4294967295"]),
@@ -74,6 +81,8 @@ fn text_that_hides_a_change_is_not_taken_for_harmless() {
         "SELECT `test`.`f`()",
         "CREATE TEMPORARY TABLE t SELECT f()",
         "SET STATEMENT max_statement_time = 1 FOR DELETE FROM shop",
+        "INSERT INTO app.rds_heartbeat2 VALUES (1)",
+        "DELETE FROM mysql.rds_sysinfo, shop USING mysql.rds_sysinfo, shop",
         "# FLUSH\nDELETE FROM shop",
         "",
     ] {
