@@ -13,12 +13,19 @@ use crate::gateway::change_log::catalog::{NamePart, Names, TableName, WrittenNam
 pub type Oid = u32;
 
 /// Objects below 16384 came with the server. Each set is passed on as an array, which keeps the
-/// planner's estimate too low for it to compile the query.
+/// planner's estimate too low for it to compile the query. What version 13 lacks is read through
+/// `to_jsonb` or `pg_depend`.
 pub const FACTS: &str = "WITH given AS MATERIALIZED (SELECT $1::text::jsonb AS names),
 publication AS MATERIALIZED (
     SELECT oid, xmin, puballtables, pubviaroot,
-        pubinsert AND pubupdate AND pubdelete AND pubtruncate AS has_every_action
-    FROM pg_publication WHERE pubname = (SELECT names->>'publication' FROM given)::name),
+        pubinsert AND pubupdate AND pubdelete AND pubtruncate AS has_every_action,
+        coalesce(to_jsonb(p)->>'pubgencols' = 's', false) AS has_generated_columns
+    FROM pg_publication p WHERE pubname = (SELECT names->>'publication' FROM given)::name),
+published_schemas AS MATERIALIZED (
+    SELECT objid AS oid, ARRAY(SELECT refobjid FROM pg_depend WHERE classid = d.classid
+        AND objid = d.objid AND refclassid = 'pg_namespace'::regclass) AS namespaces
+    FROM pg_depend d WHERE classid = to_regclass('pg_catalog.pg_publication_namespace')
+        AND refclassid = 'pg_publication'::regclass AND refobjid = (SELECT oid FROM publication)),
 written AS MATERIALIZED (
     SELECT place, item->>0 AS sort, (item->>1)::name AS name, ARRAY(
         SELECT n.oid FROM unnest(CASE WHEN item->>2 IS NULL THEN current_schemas(true)
@@ -54,6 +61,10 @@ ARRAY(SELECT json_build_object(
     'is_partition', relispartition,
     'parents', ARRAY(SELECT inhparent::bigint FROM pg_inherits WHERE inhrelid = c.oid),
     'has_full_identity', relreplident = 'f',
+    'generated', ARRAY(
+        SELECT json_build_object('name', attname, 'is_virtual', attgenerated = 'v')
+        FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND attgenerated <> ''
+            AND NOT attisdropped),
     'indexes', ARRAY(
         SELECT json_build_object(
             'is_primary', indisprimary AND indimmediate,
@@ -77,18 +88,18 @@ ARRAY(SELECT json_build_object(
         ORDER BY attnum) ELSE '{}' END,
     'memberships', ARRAY(
         SELECT json_build_object('revision', concat(r.oid, ':', r.xmin),
-            'is_partial', prqual IS NOT NULL OR prattrs IS NOT NULL)
+            'is_partial', coalesce(to_jsonb(r)->>'prqual', to_jsonb(r)->>'prattrs') IS NOT NULL)
         FROM pg_publication_rel r
         WHERE prpubid = (SELECT oid FROM publication) AND prrelid = ANY (lineage)
         UNION ALL
         SELECT json_build_object('revision', s.oid, 'is_partial', false)
-        FROM pg_publication_namespace s
-        WHERE pnpubid = (SELECT oid FROM publication)
-            AND pnnspid = ANY (ARRAY(SELECT relnamespace FROM pg_class WHERE oid = ANY (lineage)))),
+        FROM published_schemas s
+        WHERE namespaces && ARRAY(SELECT relnamespace FROM pg_class WHERE oid = ANY (lineage))),
     'has_column_list', EXISTS (
-        SELECT FROM pg_publication_rel WHERE prrelid = ANY (lineage) AND prattrs IS NOT NULL),
+        SELECT FROM pg_publication_rel r
+        WHERE prrelid = ANY (lineage) AND to_jsonb(r)->>'prattrs' IS NOT NULL),
     'revision', concat_ws(' ', c.oid, c.xmin, relfilenode, n.xmin,
-        ARRAY(SELECT concat(xmin, inhdetachpending) FROM pg_inherits WHERE inhrelid = c.oid
+        ARRAY(SELECT xmin FROM pg_inherits WHERE inhrelid = c.oid
             ORDER BY inhseqno),
         CASE WHEN relrowsecurity THEN row_security_active(c.oid) END,
         CASE WHEN relrowsecurity THEN ARRAY(
@@ -117,7 +128,8 @@ ARRAY(SELECT json_build_object('oid', t.oid::bigint, 'name', typname, 'kind', ty
     'parts', ARRAY(SELECT part::bigint FROM unnest(ARRAY[typbasetype, typelem]
         || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
             ORDER BY attnum)
-        || ARRAY(SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid))) part
+        || ARRAY(SELECT rngsubtype FROM pg_range r
+            WHERE t.oid IN (rngtypid, (to_jsonb(r)->>'rngmultitypid')::oid))) part
         WHERE part <> 0),
     'revision', concat(t.xmin,
         ARRAY(SELECT xmin FROM pg_enum WHERE enumtypid = t.oid ORDER BY oid),
@@ -131,8 +143,8 @@ ARRAY(SELECT json_build_object('oid', t.oid::bigint, 'name', typname, 'kind', ty
                 SELECT unnest(ARRAY[typbasetype, typelem]) FROM pg_type WHERE oid = ANY (oids)
                 UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = ANY (ARRAY(
                     SELECT typrelid FROM pg_type WHERE oid = ANY (oids)))
-                UNION ALL SELECT rngsubtype FROM pg_range
-                    WHERE rngtypid = ANY (oids) OR rngmultitypid = ANY (oids)) parts (part)
+                UNION ALL SELECT rngsubtype FROM pg_range r WHERE rngtypid = ANY (oids)
+                    OR (to_jsonb(r)->>'rngmultitypid')::oid = ANY (oids)) parts (part)
                 WHERE part >= 16384)
             FROM used WHERE oids <> '{}')
         SELECT unnest(oids) FROM used))) AS types";
@@ -159,6 +171,8 @@ pub struct Publication {
     #[serde(rename = "pubviaroot")]
     pub is_via_root: bool,
     pub has_every_action: bool,
+    /// The stored ones. No publication has those that are virtual.
+    pub has_generated_columns: bool,
 }
 
 /// Of all the functions of one name.
@@ -182,6 +196,7 @@ pub struct RelationFacts {
     #[serde(skip)]
     children: Vec<Oid>,
     pub has_full_identity: bool,
+    pub generated: Vec<GeneratedColumn>,
     /// All of them only for one that was resolved.
     pub indexes: Vec<Index>,
     /// Only for one that was resolved.
@@ -197,6 +212,12 @@ pub struct RelationFacts {
 
 /// Its catalog, its row there, and that row's revision.
 pub type Definition = (Oid, Oid, String);
+
+#[derive(Deserialize)]
+pub struct GeneratedColumn {
+    pub name: String,
+    pub is_virtual: bool,
+}
 
 #[derive(Deserialize)]
 pub struct Index {

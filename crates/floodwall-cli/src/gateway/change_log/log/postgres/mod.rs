@@ -110,9 +110,12 @@ impl PostgresLog {
         if setup.is_replica {
             return Ok(vec![required("the change log's server is a replica", USE_THE_PRIMARY)]);
         }
-        let source = session.ask(VIEWPOINT).await?;
-        if let Err(mismatch) = self.loads.ask(None).await?.require_copy_of(&source) {
-            return Ok(vec![required(mismatch.to_string(), USE_THE_PRIMARY)]);
+        // Until then, Aurora refuses to say where its log ends.
+        if setup.is_logical() {
+            let source = session.ask(VIEWPOINT).await?;
+            if let Err(mismatch) = self.loads.ask(None).await?.require_copy_of(&source) {
+                return Ok(vec![required(mismatch.to_string(), USE_THE_PRIMARY)]);
+            }
         }
         let relations = catalog.relations.iter();
         let tables = relations.filter(|(_, it)| matches!(it.kind, RelationKind::Table(_)));
@@ -184,10 +187,10 @@ async fn release(session: Arc<Session>) {
     }
 }
 
-/// Before 15, the catalogs lack a table and some columns that are read.
+/// Before 13, the catalogs lack some types and columns that are read.
 fn explain_old_server(error: Error) -> Error {
     match error.downcast_ref::<ServerError>().map(|error| error.code.as_str()) {
-        Some("42P01" | "42703") => error.context("change_log needs PostgreSQL 15 or later"),
+        Some("42703" | "42704") => error.context("change_log needs PostgreSQL 13 or later"),
         _ => error,
     }
 }

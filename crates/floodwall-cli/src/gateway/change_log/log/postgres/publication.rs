@@ -5,14 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use postgres_protocol::escape::escape_identifier;
 
-use super::facts::{Facts, RelationFacts};
+use super::facts::{Facts, GeneratedColumn, RelationFacts};
 use crate::gateway::change_log::log::interface::Unmet;
 
 const IDENTITY_NOTE: &str = "-- Each ALTER TABLE takes a brief ACCESS EXCLUSIVE lock, and waits \
     for open transactions on its table.\n-- Updates and deletes then write the whole old row to the \
     WAL.\n";
+const GENERATED_NOTE: &str = "-- From PostgreSQL 18 on, as after an upgrade, updates of this table \
+    fail unless each of its\n-- publications has publish_generated_columns = stored.\n";
 const PUBLICATION_NOTE: &str =
     "-- As the tables' owner. Its SHARE UPDATE EXCLUSIVE locks block no read or write.\n";
+/// From this version on, a table cannot be updated if its identity has a generated column that one
+/// of its publications leaves out.
+const CHECKS_GENERATED_COLUMNS: u32 = 18;
 
 /// `facts` are those of the followed tables.
 pub fn unmet(facts: &Facts, name: &str, version: u32) -> Option<Unmet> {
@@ -22,23 +27,35 @@ pub fn unmet(facts: &Facts, name: &str, version: u32) -> Option<Unmet> {
         .map(|leaf| (&leaf.quoted, leaf))
         .collect();
     let leaves: Vec<_> = leaves.into_values().collect();
+    let is_strict = version >= CHECKS_GENERATED_COLUMNS;
     let create = |name: &str| {
         let (identities, tables) = publish(facts, &leaves);
         let tables = if tables.is_empty() { tables } else { format!(" FOR TABLE {tables}") };
-        // From 18 on, a table cannot be updated if its identity has a column that is not published.
-        let options = if version >= 18 { " WITH (publish_generated_columns = stored)" } else { "" };
+        let options = if is_strict { " WITH (publish_generated_columns = stored)" } else { "" };
         let name = escape_identifier(name);
         format!("{identities}{PUBLICATION_NOTE}CREATE PUBLICATION {name}{tables}{options};")
     };
     let required = |problem, fix| Some(Unmet { problem, fix, is_required: true });
     let Some(publication) = &facts.publication else {
-        return required(format!("there is no publication `{name}`"), create(name));
+        return unpublishable(&leaves)
+            .or_else(|| required(format!("there is no publication `{name}`"), create(name)));
     };
+    // In a publication of all tables, which has no other entries, an entry is an exception.
+    let is_missing =
+        |leaf: &&RelationFacts| leaf.memberships.is_empty() != publication.has_every_table;
+    let missing: Vec<_> = leaves.iter().copied().filter(is_missing).collect();
+    let needs_generated = missing.iter().find(|leaf| generated_in_identity(leaf).next().is_some());
     let is_partial = |leaf: &&&RelationFacts| leaf.memberships.iter().any(|it| it.is_partial);
     let flaw = if !publication.has_every_action {
         Some("leaves out inserts, updates, deletes or truncates".into())
     } else if publication.is_via_root && leaves.iter().any(|leaf| leaf.is_partition) {
         Some("has publish_via_partition_root, which hides the truncation of a partition".into())
+    } else if let Some(leaf) = missing.first().filter(|_| publication.has_every_table) {
+        Some(format!("makes an exception of {}", leaf.quoted))
+    } else if let Some(leaf) =
+        needs_generated.filter(|_| is_strict && !publication.has_generated_columns)
+    {
+        Some(format!("leaves out generated columns, which the identity of {} has", leaf.quoted))
     } else {
         let partial = leaves.iter().find(is_partial);
         partial.map(|leaf| format!("has a row filter or a column list on {}", leaf.quoted))
@@ -47,18 +64,41 @@ pub fn unmet(facts: &Facts, name: &str, version: u32) -> Option<Unmet> {
         // To alter it could break its other subscribers, or the updates of its other tables.
         let own = format!("{name}_whole");
         let fix = format!("{}\n-- Then set publication = {own:?} in change_log.", create(&own));
-        return required(format!("the publication `{name}` {flaw}"), fix);
+        return unpublishable(&leaves)
+            .or_else(|| required(format!("the publication `{name}` {flaw}"), fix));
     }
-    let missing: Vec<_> = leaves.into_iter().filter(|leaf| leaf.memberships.is_empty()).collect();
-    if missing.is_empty() || publication.has_every_table {
+    if missing.is_empty() {
         return None;
     }
     let (identities, tables) = publish(facts, &missing);
     let quoted = escape_identifier(name);
-    required(
+    unpublishable(&missing).or(required(
         format!("the publication `{name}` lacks {}", tables.replace("ONLY ", "")),
         format!("{identities}{PUBLICATION_NOTE}ALTER PUBLICATION {quoted} ADD TABLE {tables};"),
-    )
+    ))
+}
+
+/// Once it is published: a table that has no identity is given a full one.
+fn generated_in_identity(leaf: &RelationFacts) -> impl Iterator<Item = &GeneratedColumn> {
+    leaf.generated.iter().filter(|column| {
+        let is_column = |name: &Option<String>| name.as_ref() == Some(&column.name);
+        leaf.identity_index().is_none_or(|index| index.columns.iter().any(is_column))
+    })
+}
+
+fn unpublishable(leaves: &[&RelationFacts]) -> Option<Unmet> {
+    let (table, column) = leaves.iter().find_map(|leaf| {
+        Some((&leaf.quoted, &generated_in_identity(leaf).find(|column| column.is_virtual)?.name))
+    })?;
+    Some(Unmet {
+        problem: format!(
+            "to publish {table} would stop its updates, since it has the virtual column \
+             `{column}` and no key is its replica identity"
+        ),
+        fix: "-- Give the table a primary key and REPLICA IDENTITY DEFAULT, then check again."
+            .into(),
+        is_required: true,
+    })
 }
 
 /// The statements that must come first, and the list of tables.
@@ -85,8 +125,9 @@ pub fn old_values(facts: &Facts, version: u32) -> Option<Unmet> {
     let mut leaves = facts.family(table);
     leaves.retain(|part| part.holds_rows() && !part.has_full_identity);
     // A full identity stops updates unless each publication of the table has all its columns.
-    let is_unsafe = leaves.iter().any(|leaf| leaf.has_column_list)
-        || version >= 18 && table.columns.iter().any(|column| column.is_generated);
+    let is_unsafe = leaves.iter().any(|leaf| {
+        leaf.has_column_list || version >= CHECKS_GENERATED_COLUMNS && !leaf.generated.is_empty()
+    });
     (!leaves.is_empty() && !is_unsafe).then(|| Unmet {
         problem: format!(
             "the log lacks old values of {}, so its updates and deletes clear whole caches",
@@ -98,8 +139,10 @@ pub fn old_values(facts: &Facts, version: u32) -> Option<Unmet> {
 }
 
 fn full_identities<'a>(leaves: impl Iterator<Item = &'a RelationFacts>) -> String {
-    let alter =
-        |leaf: &RelationFacts| format!("ALTER TABLE {} REPLICA IDENTITY FULL;\n", leaf.quoted);
+    let alter = |leaf: &RelationFacts| {
+        let note = if leaf.generated.is_empty() { "" } else { GENERATED_NOTE };
+        format!("{note}ALTER TABLE {} REPLICA IDENTITY FULL;\n", leaf.quoted)
+    };
     let statements: String = leaves.map(alter).collect();
     if statements.is_empty() { statements } else { format!("{IDENTITY_NOTE}{statements}") }
 }

@@ -52,7 +52,7 @@ impl Reader {
         batches: &mpsc::Sender<Batch>,
     ) -> Result<()> {
         let mut input = BufReader::with_capacity(BATCH_BYTES, input);
-        let mut bytes = 0;
+        let (mut bytes, mut is_copying) = (0, false);
         loop {
             let tag = input.read_u8().await.context("the server closed the change log")?;
             let length = input.read_u32().await?.saturating_sub(4);
@@ -60,8 +60,11 @@ impl Reader {
             match tag {
                 b'd' => self.read_data(&mut body).await?,
                 b'E' => return Err(read_error(&mut body).await?.into()),
-                // The start of the copy, a notice, or a setting's new value.
-                b'W' | b'N' | b'S' => {}
+                b'W' => is_copying = true,
+                // The answer to the `COMMIT` before it.
+                b'C' | b'Z' if !is_copying => {}
+                // A notice, or a setting's new value.
+                b'N' | b'S' => {}
                 _ => bail!("the server ended the change log"),
             }
             if body.limit() > 0 {

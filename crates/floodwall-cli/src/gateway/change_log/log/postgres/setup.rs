@@ -24,6 +24,7 @@ pub const USE_THE_PRIMARY: &str = "-- Set `url` in change_log to the primary of 
 #[derive(Deserialize)]
 pub struct Setup {
     pub version: u32,
+    minor_version: u32,
     pub is_replica: bool,
     wal_level: String,
     would_be_synchronous: bool,
@@ -43,6 +44,7 @@ impl Setup {
     pub async fn read(session: &Session) -> Result<Self> {
         let query = format!(
             "SELECT current_setting('server_version_num')::int / 10000 AS version,
+                current_setting('server_version_num')::int % 10000 AS minor_version,
                 pg_is_in_recovery() AS is_replica, current_setting('wal_level') AS wal_level,
                 {WOULD_BE_SYNCHRONOUS} AS would_be_synchronous, quote_ident(rolname) AS role,
                 rolsuper OR rolreplication OR coalesce(
@@ -60,9 +62,13 @@ impl Setup {
         session.ask(&query).await
     }
 
+    pub fn is_logical(&self) -> bool {
+        self.wal_level == "logical"
+    }
+
     pub async fn unmet(&self, target: &Target, is_streaming: bool) -> Result<Vec<Unmet>> {
-        let mut unmet = Vec::new();
-        if self.wal_level != "logical" {
+        let mut unmet = Vec::from_iter(wrong_old_values(self.version, self.minor_version));
+        if !self.is_logical() {
             let fix = match self.is_rds {
                 true => "-- Set rds.logical_replication to 1 in the parameter group.",
                 false => "ALTER SYSTEM SET wal_level = logical;",
@@ -102,6 +108,15 @@ impl Setup {
         }
         Ok(unmet)
     }
+}
+
+/// These releases send NULL for a column's default, in an old row that predates the column.
+pub fn wrong_old_values(version: u32, minor: u32) -> Option<Unmet> {
+    let (_, fixed) = [(15, 6), (16, 2)].into_iter().find(|it| version == it.0 && minor < it.1)?;
+    Some(required(
+        format!("PostgreSQL {version}.{minor} logs wrong old values after ADD COLUMN ... DEFAULT"),
+        format!("-- Update the server to {version}.{fixed} or later."),
+    ))
 }
 
 /// A pooler refuses a replication connection, or passes it on as an ordinary one.

@@ -80,6 +80,7 @@ pub async fn attach(
          (proto_version '1', publication_names '{publication}')"
     );
     let mut wire = sender.into_wire();
+    frontend::query("COMMIT", wire.outgoing())?;
     frontend::query(&command, wire.outgoing())?;
     wire.flush().await?;
     let (unread, socket) = wire.into_bytes();
@@ -99,16 +100,17 @@ pub async fn attach(
 }
 
 /// The timeouts free the slot of a gateway that is paused or dead, at whichever step it stopped.
+/// Version 13 times an idle session only in a transaction, so one is open until the stream starts.
 fn sender_settings(slot: &str, timeout: Duration) -> String {
     let timeout = timeout.as_millis();
     format!(
-        "SET ROLE NONE; SET application_name = {slot};
+        "BEGIN ISOLATION LEVEL READ COMMITTED; SET ROLE NONE; SET application_name = {slot};
         SET DateStyle = ISO; SET bytea_output = hex; SET extra_float_digits = 3;
-        SET wal_sender_timeout = {timeout}; SET idle_session_timeout = {timeout};
+        SET wal_sender_timeout = {timeout}; SET idle_in_transaction_session_timeout = {timeout};
         SET statement_timeout = '10min'; SET lock_timeout = 0;
-        SET default_transaction_isolation = 'read committed';
-        SELECT set_config('client_connection_check_interval', '200ms', false)
-        WHERE version() NOT LIKE '%Visual C%' AND version() NOT LIKE '%windows%'"
+        SELECT set_config(name, '200ms', false) FROM pg_settings
+        WHERE name = 'client_connection_check_interval'
+            AND version() NOT LIKE '%Visual C%' AND version() NOT LIKE '%windows%'"
     )
 }
 

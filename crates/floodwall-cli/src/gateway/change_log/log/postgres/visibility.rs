@@ -16,7 +16,7 @@ pub type Lsn = u64;
 pub const VIEWPOINT: &str = "SELECT
     (SELECT system_identifier::text FROM pg_control_system()) AS cluster,
     current_database() AS database,
-    extract(epoch FROM pg_postmaster_start_time())::text AS started,
+    extract(epoch FROM pg_postmaster_start_time())::numeric::text AS started,
     CASE WHEN pg_is_in_recovery()
         THEN greatest((SELECT timeline_id FROM pg_control_checkpoint()),
             (SELECT min_recovery_end_timeline FROM pg_control_recovery()))
@@ -83,7 +83,9 @@ impl Mark {
                     AND virtualtransaction = ANY (ARRAY(
                         SELECT virtualtransaction FROM written, pg_publication p
                         WHERE pubname = {}::name AND (puballtables
-                            OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid)
+                            OR EXISTS (SELECT FROM pg_depend
+                                WHERE refclassid = p.tableoid AND refobjid = p.oid
+                                    AND classid = to_regclass('pg_catalog.pg_publication_namespace'))
                             OR lineage && ARRAY(
                                 SELECT prrelid FROM pg_publication_rel WHERE prpubid = p.oid))))
             ) AS writers",
