@@ -101,6 +101,7 @@ pub async fn attach(
 
 /// The timeouts free the slot of a gateway that is paused or dead, at whichever step it stopped.
 /// Version 13 times an idle session only in a transaction, so one is open until the stream starts.
+/// Nor does it notice that a waiting statement's client has gone, so there the wait is short.
 fn sender_settings(slot: &str, timeout: Duration) -> String {
     let timeout = timeout.as_millis();
     format!(
@@ -108,6 +109,8 @@ fn sender_settings(slot: &str, timeout: Duration) -> String {
         SET DateStyle = ISO; SET bytea_output = hex; SET extra_float_digits = 3;
         SET wal_sender_timeout = {timeout}; SET idle_in_transaction_session_timeout = {timeout};
         SET statement_timeout = '10min'; SET lock_timeout = 0;
+        SELECT set_config('statement_timeout', '{timeout}', false)
+        WHERE current_setting('server_version_num')::int < 140000;
         SELECT set_config(name, '200ms', false) FROM pg_settings
         WHERE name = 'client_connection_check_interval'
             AND version() NOT LIKE '%Visual C%' AND version() NOT LIKE '%windows%'"
