@@ -20,6 +20,8 @@ pub struct NamePart {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Names {
     pub relations: BTreeSet<WrittenName>,
+    /// On PostgreSQL, also `(operator)@>`, `(cast)mood`, and `(implied)` for the operators and
+    /// casts that need no sign.
     pub functions: BTreeSet<WrittenName>,
 }
 
@@ -114,7 +116,8 @@ pub enum ValueKind {
 
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Function {
-    /// It reads no table: it is built in, or declared immutable. The text moves with its body.
+    /// It reads no table: it is built in, or declared immutable with a body that names none. The
+    /// text moves with its body, and with those of the functions that it calls.
     ReadsNoTable(String),
     /// It may read any table. The text moves with its body.
     Opaque(String),

@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 mod catalog;
+mod collation;
 mod effects;
 mod event;
 mod explain;

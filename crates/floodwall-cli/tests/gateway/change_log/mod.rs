@@ -1,6 +1,7 @@
 //! Commits by another client reach the cache with no `DELETE`.
 
 mod differential;
+mod hidden;
 mod listener;
 mod mysql;
 mod postgres;

@@ -67,6 +67,9 @@ fn add_mentions(sql: &str, dialect: Dialect, names: &mut Names) -> bool {
         let name = written_name(std::mem::take(&mut parts));
         if next == Some(&Kind::LParen) {
             names.functions.insert(name.clone());
+        } else if dialect == Dialect::Postgres && at > 0 && tokens[at - 1].is(".") {
+            // It takes `t.f` for the call `f(t)`.
+            names.functions.extend(name.0.last().map(|last| WrittenName(vec![last.clone()])));
         }
         names.relations.insert(name);
     }

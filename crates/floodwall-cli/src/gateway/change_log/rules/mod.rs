@@ -9,6 +9,7 @@ mod graph;
 mod grouping;
 mod kinds;
 mod mentions;
+mod operators;
 mod reads;
 mod resolver;
 mod results;

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::mentions::{has_escaped_name, mentions, volatile, words};
+use super::{
+    mentions::{has_escaped_name, mentions, volatile, words},
+    operators::unnamed_calls,
+};
 use crate::gateway::{
     change_log::catalog::{
         Catalog, Function, Names, Relation, RelationKind, TableName, WrittenName,
@@ -70,8 +73,13 @@ impl<'a> Reads<'a> {
     }
 
     pub fn function(&mut self, written: WrittenName) {
+        let what = format!("the function {}()", dotted(&written));
+        self.call(written, &what);
+    }
+
+    fn call(&mut self, written: WrittenName, what: &str) {
         if let Some(Function::Opaque(_)) = self.catalog.functions.get(&written) {
-            self.hidden.insert(format!("the function {}() may read any table", dotted(&written)));
+            self.hidden.insert(format!("{what} may read any table"));
         }
         self.names.functions.insert(written);
     }
@@ -79,7 +87,11 @@ impl<'a> Reads<'a> {
     /// Notes what a text's words show by themselves.
     pub fn note_words(&mut self, tokens: &[Token]) {
         self.volatile.extend(volatile(tokens));
-        if self.dialect == Dialect::Postgres && has_escaped_name(tokens) {
+        if self.dialect != Dialect::Postgres {
+            return;
+        }
+        unnamed_calls(tokens).into_iter().for_each(|(name, what)| self.call(name, &what));
+        if has_escaped_name(tokens) {
             self.hidden.insert("a name written as U&\"...\" cannot be looked up".into());
         }
     }

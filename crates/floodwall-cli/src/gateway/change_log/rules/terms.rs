@@ -8,7 +8,11 @@ use super::{
     scope::{Meaning, Scope},
     syntax::{calls, column_path, only_argument},
 };
-use crate::gateway::{change_log::catalog::ValueKind, key::KeyType, sql::Dialect};
+use crate::gateway::{
+    change_log::{catalog::ValueKind, collation::keeps_to_families},
+    key::KeyType,
+    sql::Dialect,
+};
 
 /// Something that is done to a value.
 enum Wrapper {
@@ -27,7 +31,7 @@ pub fn term(
     graph: &mut Graph,
 ) -> Option<Term> {
     let mut wrappers = Vec::new();
-    while let Some((inner, wrapper)) = unwrapped(expr) {
+    while let Some((inner, wrapper)) = unwrapped(expr, dialect) {
         wrappers.extend(wrapper);
         expr = inner;
     }
@@ -67,10 +71,14 @@ pub fn term(
     }
 }
 
-fn unwrapped(expr: &Expr) -> Option<(&Expr, Option<Wrapper>)> {
+fn unwrapped(expr: &Expr, dialect: Dialect) -> Option<(&Expr, Option<Wrapper>)> {
     Some(match expr {
         Expr::Nested(inner) => (inner, None),
-        Expr::Collate { expr, .. } => (expr, Some(Wrapper::Folding)),
+        Expr::Collate { expr, collation }
+            if keeps_to_families(&collation.0.last()?.as_ident()?.value, dialect) =>
+        {
+            (expr, Some(Wrapper::Folding))
+        }
         Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr, data_type, .. } => {
             (expr, Some(Wrapper::Cast(data_type.to_string().to_lowercase())))
         }

@@ -515,6 +515,10 @@ impl<'a> Walker<'a> {
                     self.read_column(&idents(column)?, scope)?;
                 }
             }
+            // To MySQL, `text 'a'` is a column and its alias.
+            Expr::TypedString(typed) if self.reads.dialect == Dialect::MySql => {
+                self.read_column(&[Ident::new(typed.data_type.to_string())], scope)?;
+            }
             // It is a name under MySQL's `ANSI_QUOTES`.
             Expr::Value(value) if let Value::DoubleQuotedString(text) = &value.value => {
                 self.read_column(&[Ident::with_quote('"', text)], scope)?;
@@ -590,6 +594,8 @@ impl Visitor for Reader<'_, '_> {
     type Break = Unfollowed;
 
     fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<Unfollowed> {
+        // An aggregate in there belongs to this SELECT if its argument does.
+        self.calls.any = true;
         self.outside_subqueries(|it| it.walker.query(query, it.scope, it.region).map(drop))?;
         self.depth += 1;
         ControlFlow::Continue(())

@@ -9,9 +9,15 @@ use super::{
     session::{Questions, Server, literal},
     tables::{Described, Storage, describe, quoted, select, table_name},
 };
-use crate::gateway::change_log::catalog::{
-    Cascade, Catalog, Column, Function, Names, Relation, RelationKind, Table, TableName,
-    WrittenName,
+use crate::gateway::{
+    change_log::{
+        catalog::{
+            Cascade, Catalog, Column, Function, Names, Relation, RelationKind, Table, TableName,
+            ValueKind, WrittenName,
+        },
+        collation::keeps_to_families,
+    },
+    sql::Dialect,
 };
 
 /// The others keep their rows elsewhere, or make them up.
@@ -102,7 +108,10 @@ fn columns(table: &Described, row_image: &str) -> Vec<Column> {
         };
         Column {
             name: column.name.clone(),
-            kind: column.spelling.kind(),
+            kind: match column.declared.rsplit_once(" COLLATE ") {
+                Some((_, name)) if !keeps_to_families(name, Dialect::MySql) => ValueKind::Other,
+                _ => column.spelling.kind(),
+            },
             declared: column.declared.clone(),
             is_generated: column.storage == Storage::Virtual,
             has_old_value: column.storage != Storage::Virtual && (is_in_image || column.is_primary),

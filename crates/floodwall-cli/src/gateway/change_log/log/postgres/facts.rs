@@ -15,7 +15,8 @@ pub type Oid = u32;
 /// Objects below 16384 came with the server. Each set is passed on as an array, which keeps the
 /// planner's estimate too low for it to compile the query. What version 13 lacks is read through
 /// `to_jsonb` or `pg_depend`.
-pub const FACTS: &str = "WITH given AS MATERIALIZED (SELECT $1::text::jsonb AS names),
+pub const FACTS: &str = concat!(
+    "WITH given AS MATERIALIZED (SELECT $1::text::jsonb AS names),
 publication AS MATERIALIZED (
     SELECT oid, xmin, puballtables, pubviaroot,
         pubinsert AND pubupdate AND pubdelete AND pubtruncate AS has_every_action,
@@ -41,18 +42,9 @@ SELECT
 (SELECT to_json(publication) FROM publication) AS publication,
 ARRAY(SELECT oid::bigint FROM resolved ORDER BY place) AS resolved,
 ARRAY(SELECT (
-    SELECT json_build_object(
-        'revision', concat(string_agg(concat(p.oid, ':', p.xmin), ' ' ORDER BY p.oid)),
-        'is_opaque', coalesce(bool_or(CASE
-            WHEN p.oid < 16384 THEN proname ~ ('_to_xml|^ts_(stat|rewrite)$|^lo(_|read$)'
-                || '|^(curr|next|last|set)val$|_privilege$|_description$|^to_reg|^pg_(get|stat'
-                || '|read|ls|sequence|relation|total|table|indexes|database|partition|logical|has)_')
-            WHEN prokind = 'a' THEN EXISTS (
-                SELECT FROM pg_aggregate JOIN pg_proc step ON step.oid = ANY (ARRAY[aggtransfn,
-                    aggfinalfn, aggcombinefn, aggmtransfn, aggminvtransfn, aggmfinalfn]::oid[])
-                WHERE aggfnoid = p.oid AND step.oid >= 16384 AND step.provolatile <> 'i')
-            ELSE provolatile <> 'i' END), false))
-    FROM pg_proc p WHERE proname = name AND pronamespace = ANY (schemas))
+",
+    include_str!("function.sql"),
+    ")
     FROM written WHERE sort = 'function' ORDER BY place) AS functions,
 ARRAY(SELECT json_build_object(
     'oid', c.oid::bigint, 'schema', nspname, 'name', relname,
@@ -146,8 +138,9 @@ ARRAY(SELECT json_build_object('oid', t.oid::bigint, 'name', typname, 'kind', ty
                 UNION ALL SELECT rngsubtype FROM pg_range r WHERE rngtypid = ANY (oids)
                     OR (to_jsonb(r)->>'rngmultitypid')::oid = ANY (oids)) parts (part)
                 WHERE part >= 16384)
-            FROM used WHERE oids <> '{}')
-        SELECT unnest(oids) FROM used))) AS types";
+            FROM (SELECT oids FROM used WHERE oids <> '{}' LIMIT 1) latest)
+        SELECT unnest(oids) FROM used))) AS types"
+);
 
 #[derive(Deserialize)]
 pub struct Facts {
