@@ -7,3 +7,5 @@ mod mysql;
 mod postgres;
 mod sqlite;
 mod surface;
+
+mod effects;
