@@ -159,9 +159,12 @@ impl Route {
         RowChange { old, new, .. }: &RowChange,
         effects: &mut CacheEffects,
     ) -> Result<(), Cause> {
-        let rows = [(old, new), (new, old)].into_iter().filter_map(|(row, other)| {
-            places.values(row.as_deref()?, other.as_deref().unwrap_or_default()).transpose()
-        });
+        let (old_row, new_row) =
+            (old.as_deref().unwrap_or_default(), new.as_deref().unwrap_or_default());
+        let before = if old.is_some() { places.values(old_row, new_row)? } else { None };
+        let after = if new.is_some() { places.values(new_row, old_row)? } else { None };
+        let after = after.filter(|after| before.as_ref() != Some(after));
+        let rows = [before, after].into_iter().flatten();
         let kind = |at: usize| self.inputs[at].kind;
         match &self.step {
             Step::Clear => return Err(Cause::Query),
@@ -169,7 +172,6 @@ impl Route {
             Step::Cascade => {}
             Step::Direct(aim) => {
                 for values in rows {
-                    let values = values?;
                     let part =
                         |at, key_type, dialect| part_of(values[at], kind(at), key_type, dialect);
                     aim.targets(part, |it| effects.add_target(it))
@@ -179,7 +181,7 @@ impl Route {
             Step::Reverse(lookup) => {
                 for values in rows {
                     let arguments =
-                        values?.into_iter().enumerate().map(|(at, it)| argument_of(it, kind(at)));
+                        values.into_iter().enumerate().map(|(at, it)| argument_of(it, kind(at)));
                     let arguments: Vec<_> = arguments
                         .collect::<Result<_, _>>()
                         .map_err(|InDoubt| Cause::MissingValue)?;
