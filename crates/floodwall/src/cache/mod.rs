@@ -244,7 +244,8 @@ impl<K: Key + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Cache<K, 
     }
 
     /// Waits until the Bloom filter is built, here or by a peer. Reads work before that, without
-    /// its protection. It has no deadline, but ends on shutdown or if the cache has no filter.
+    /// its protection. It has no deadline, but ends on shutdown, if the cache has no filter, or if
+    /// the filter is voided so often that its rebuilds are paused.
     pub async fn filter_built(&self) {
         self.reader.start_tasks();
         if let Some(filter) = &self.reader.filter {

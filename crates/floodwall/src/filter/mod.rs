@@ -21,7 +21,7 @@ use std::{
     },
     time::Duration,
 };
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 const SIZE_CHECK: Micros = 10 * SECOND;
@@ -120,6 +120,7 @@ pub(crate) struct Filter {
     cache: Arc<Context>,
     /// A lookup found a page missing, old or overfull.
     wanted: Notify,
+    is_paused: watch::Sender<bool>,
     size_checked: AtomicI64,
 }
 
@@ -129,7 +130,8 @@ impl Filter {
         let version = cache.policy.schema.version ^ settings.keys_version.wrapping_mul(0x9e37_79b1);
         let pages = Arc::new(Pages::new(cache.clone(), version));
         let (cache, wanted) = (cache.clone(), Notify::new());
-        Arc::new(Self { pages, settings, source: keys, cache, wanted, size_checked: (-1).into() })
+        let (is_paused, size_checked) = (watch::Sender::new(false), (-1).into());
+        Arc::new(Self { pages, settings, source: keys, cache, wanted, is_paused, size_checked })
     }
 
     /// Announces this version of the filter and keeps it built, until `stop`.
@@ -139,8 +141,13 @@ impl Filter {
         spawn_until(stop, self.clone().keep_built());
     }
 
+    /// A filter that is voided during every scan is never built, so this ends at a pause too.
     pub async fn built(&self) {
-        let _ = self.pages.stats.subscribe().wait_for(|stats| stats.built).await;
+        let (mut stats, mut is_paused) = (self.pages.stats.subscribe(), self.is_paused.subscribe());
+        tokio::select! {
+            _ = stats.wait_for(|stats| stats.built) => {}
+            _ = is_paused.wait_for(|is_paused| *is_paused) => {}
+        }
     }
 
     /// Whether the key surely has no row, going by local copies of its pages.

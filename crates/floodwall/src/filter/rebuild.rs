@@ -29,6 +29,7 @@ impl Filter {
             let started = cache.now();
             let outcome = self.maintain(&mut pace).await;
             let rest = self.rest_after(started, 100 * MILLISECOND);
+            self.is_paused.send_replace(matches!(outcome, Err(Setback::Paused)));
             match outcome {
                 Ok(good_until) => {
                     failures = 0;
@@ -36,7 +37,9 @@ impl Filter {
                     let _ =
                         timeout(duration(good_until - cache.now()), self.wanted.notified()).await;
                 }
-                Err(Setback::Later) => sleep(duration(rest.max(500 * MILLISECOND))).await,
+                Err(Setback::Later | Setback::Paused) => {
+                    sleep(duration(rest.max(500 * MILLISECOND))).await
+                }
                 Err(Setback::Dropped(reason)) => {
                     let cache = &cache.name;
                     tracing::warn!(cache, reason, "a build of the Bloom filter was dropped");
@@ -60,16 +63,20 @@ impl Filter {
 
     /// Returns when to look again.
     async fn maintain(&self, pace: &mut Pace) -> Result<Micros, Setback> {
-        match self.survey().await? {
+        let pause = match self.survey().await? {
             Survey::GoodUntil(until) => return Ok(until),
             Survey::Rebuild { .. } if !self.settings.builds => return Err(Setback::Later),
             Survey::Rebuild { .. } => self.rebuild_and_pause(pace).await?,
+        };
+        match self.survey().await? {
+            Survey::GoodUntil(until) => Ok(until),
+            Survey::Rebuild { .. } if pause > 0 => Err(Setback::Paused),
+            Survey::Rebuild { .. } => Ok(self.cache.now()),
         }
-        let Survey::GoodUntil(until) = self.survey().await? else { return Ok(self.cache.now()) };
-        Ok(until)
     }
 
-    async fn rebuild_and_pause(&self, pace: &mut Pace) -> Result<(), Setback> {
+    /// Returns how long the pause lasts.
+    async fn rebuild_and_pause(&self, pace: &mut Pace) -> Result<Micros, Setback> {
         let started = self.cache.now();
         let pause = pace.pause_after_rebuild(started);
         let rebuild = async {

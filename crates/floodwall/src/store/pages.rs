@@ -27,6 +27,9 @@ use std::{
 };
 use tokio::sync::watch;
 
+/// What the lock holds between two rebuilds.
+const PAUSE: &[u8] = b"pause";
+
 /// A page as this process may use it.
 #[derive(Clone)]
 pub(crate) enum View {
@@ -49,6 +52,8 @@ impl View {
 pub(crate) enum Setback {
     /// Redis is down, or another process is building.
     Later,
+    /// The filter keeps being voided, and no process may scan for now.
+    Paused,
     /// A scan was wasted, for this reason.
     Dropped(&'static str),
     Source(BoxError),
@@ -175,20 +180,22 @@ impl Pages {
     pub async fn exclusively(
         &self,
         rebuild: impl Future<Output = Result<Micros, Setback>>,
-    ) -> Result<(), Setback> {
+    ) -> Result<Micros, Setback> {
         let Context { store, keys, .. } = &*self.cache;
         let Ok(remote) = store.remote() else {
             if self.cache.now() < self.locked_until.load(Relaxed) {
-                return Err(Setback::Later);
+                return Err(Setback::Paused);
             }
             return rebuild
                 .await
-                .map(|rest| self.locked_until.store(self.cache.now() + rest, Relaxed));
+                .inspect(|rest| self.locked_until.store(self.cache.now() + rest, Relaxed));
         };
         let (lock, token) = (keys.filter_part("lock"), &new_token().to_be_bytes()[..]);
         let swap = |old, new| remote.replace(&lock, (0, old), new, store.lease);
         if !swap(b"".as_slice(), token).await? {
-            return Err(Setback::Later);
+            let mut read = remote.redis.read(&lock);
+            let is_paused = read.complete(&remote.redis, &lock).await?.bytes == Some(PAUSE);
+            return Err(if is_paused { Setback::Paused } else { Setback::Later });
         }
         self.drop_copies();
         let renew = || async {
@@ -200,10 +207,10 @@ impl Pages {
             lost = keep_renewing(store.lease, renew) => Err(lost),
         };
         let _ = match outcome {
-            Ok(rest @ 1..) => remote.replace(&lock, (0, token), token, rest).await,
+            Ok(rest @ 1..) => remote.replace(&lock, (0, token), PAUSE, rest).await,
             _ => swap(token, b"").await,
         };
-        outcome.map(drop)
+        outcome
     }
 
     /// Gives every page a draft like `blank`, which takes the adds from now on.

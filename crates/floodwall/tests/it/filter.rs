@@ -187,3 +187,23 @@ async fn processes_do_not_take_turns_at_scanning_for_a_cache_that_keeps_being_cl
     assert!(scans.loads() <= 7, "{} scans", scans.loads());
     filters_again(&fleet[0]).await;
 }
+
+#[tokio::test]
+async fn no_process_waits_for_a_filter_that_is_cleared_during_every_scan() {
+    let (site, db, scans) = (Site::standalone(), Db::default(), Db::default());
+    scans.hold();
+    let shops = db.with_filter(site.process().await.cache("shop"), tight(), 10, &scans);
+    let peer = db.with_filter(site.process().await.cache("shop"), tight(), 10, &scans);
+    let keep_clearing = async {
+        for scan in 1..=8 {
+            scans.begun(scan).await;
+            shops.clear().await.unwrap();
+            // This lets the scan that has begun go on, and holds the next.
+            scans.hold();
+        }
+    };
+    tokio::select! {
+        _ = async { tokio::join!(shops.filter_built(), peer.filter_built()) } => {}
+        () = keep_clearing => panic!("they still wait"),
+    }
+}
