@@ -60,7 +60,7 @@ pub enum What {
     Get(Get),
     /// A write to a real database, which no invalidation followed.
     Commit(Commit),
-    /// The gateway could not reach the database. The nemesis's own is for every gateway.
+    /// The gateways could not reach the database.
     DatabaseAway,
     /// The last look at the gateways, in a wait for them to be in order.
     Census(Census),
@@ -240,7 +240,7 @@ pub struct Commit {
 pub struct Census {
     /// Gateways that should be running.
     pub running: usize,
-    /// Gateways that have Redis and report little lag.
+    /// Gateways that have Redis, and have caught up with the start of the wait.
     pub current: usize,
     pub listeners: usize,
     /// The database's replication slots, or its threads that send the binlog.

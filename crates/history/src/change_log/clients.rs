@@ -8,9 +8,10 @@ use super::{
     gateways::Gateway,
 };
 use crate::{
+    check::change_log::HELD,
     event::{Commit, Entry, Get, MILLISECOND, Micros, Phase, SECOND, Shape, What, duration, now},
     journal::Journal,
-    settings::PULSE,
+    settings::{MAX_LAG, PULSE},
 };
 use std::{
     sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
@@ -22,6 +23,8 @@ const STEP: Micros = 250 * MILLISECOND;
 const WINDOW: u32 = 3;
 /// An entry this far behind the newest shares no row or list with the window, and has not for 2 s.
 const SETTLED: u32 = WINDOW + 2 + (2 * SECOND / STEP) as u32;
+/// A gateway that reports more lag says itself that times are not calm.
+const LITTLE_LAG: Micros = MAX_LAG * 3 / 4;
 /// Time for the faults that are under way, or still owed, when a run's time is up.
 const OVERTIME: Micros = 300 * SECOND;
 
@@ -61,8 +64,9 @@ pub struct Clients {
     start: Micros,
     most_entries: u32,
     rest: Micros,
-    /// The highest entry that a writer has reached.
-    written: AtomicU32,
+    /// For each shape, the entry that is being written, and the last whose commit was held.
+    writing: [AtomicU32; 4],
+    held: [AtomicU32; 4],
     /// Calls that no pulse has counted yet.
     calls: AtomicU64,
 }
@@ -86,7 +90,7 @@ impl Clients {
             tokio::time::sleep(duration(fastrand::i64(0..100 * MILLISECOND))).await;
             let row = unacknowledged.unwrap_or_else(|| {
                 let entry = Entry(shape, self.newest() - fastrand::u32(..WINDOW));
-                self.written.fetch_max(entry.1, Relaxed);
+                self.writing[shape as usize].store(entry.1, Relaxed);
                 let own_rows =
                     Vec::from_iter(entry.rows().into_iter().filter(|row| row.0 == shape));
                 own_rows[fastrand::usize(..own_rows.len())]
@@ -100,6 +104,10 @@ impl Clients {
                 open.commit(row, version).await.map(|()| open)
             };
             session = commit.await.ok();
+            if now() - start > HELD {
+                self.held[shape as usize]
+                    .store(self.writing[shape as usize].load(Relaxed), Relaxed);
+            }
             let acknowledged = session.is_some();
             journal.record_since(start, What::Commit(Commit { row, version, acknowledged }));
             self.calls.fetch_add(1, Relaxed);
@@ -107,23 +115,29 @@ impl Clients {
         }
     }
 
-    /// Reads ahead of the window, so that old values are cached, and mostly just behind it.
+    /// Reads ahead of the window, so that old values are cached, and mostly just behind it. A commit
+    /// that is held has its entry read meanwhile, and afterwards.
     pub fn read(&self, gateway: &Gateway, journal: &Journal) {
         while self.working.is_on() {
             let newest = self.newest();
-            let reach = [10, 10, 30, u32::MAX][fastrand::usize(..4)];
-            let id = fastrand::u32(newest.saturating_sub(reach)..newest + WINDOW);
+            let shape = Shape::ALL[fastrand::usize(..4)];
+            let within = |reach| fastrand::u32(newest.saturating_sub(reach)..newest + WINDOW);
+            let id = match fastrand::u8(..6) {
+                0 => self.writing[shape as usize].load(Relaxed),
+                1 => self.held[shape as usize].load(Relaxed),
+                2 | 3 => within(10),
+                4 => within(30),
+                _ => within(u32::MAX),
+            };
             let phase = if id + SETTLED < newest { Phase::Settled } else { Phase::Changing };
-            self.get(gateway, journal, Entry(Shape::ALL[fastrand::usize(..4)], id), phase);
+            self.get(gateway, journal, Entry(shape, id), phase);
             sleep(duration(fastrand::i64(0..self.rest)));
         }
     }
 
-    pub fn read_everything(&self, gateway: &Gateway, journal: &Journal) {
-        for id in 0..=self.written.load(Relaxed) {
-            for shape in Shape::ALL {
-                self.get(gateway, journal, Entry(shape, id), Phase::Final);
-            }
+    pub fn read_everything(&self, shape: Shape, gateway: &Gateway, journal: &Journal) {
+        for id in 0..self.writing[shape as usize].load(Relaxed) + WINDOW {
+            self.get(gateway, journal, Entry(shape, id), Phase::Final);
         }
     }
 
@@ -140,8 +154,8 @@ impl Clients {
             sleep(duration(2 * PULSE));
             let (health, end) = (gateway.health(), now());
             calls += self.calls.swap(0, Relaxed);
-            let pulse =
-                What::Pulse { linked: health.has_redis, owing: !health.has_little_lag, calls };
+            let owing = health.caught_up_to < Some(end - LITTLE_LAG);
+            let pulse = What::Pulse { linked: health.has_redis, owing, calls };
             journal.record(start, end, pulse);
             start = end;
         }

@@ -8,10 +8,10 @@ use super::{
 use crate::{
     check::change_log::PROMPT,
     event::{
-        Census, Effect, Event, Fault, Fault::*, MILLISECOND, Micros, NEMESIS, Process, SECOND,
-        What, duration, now,
+        Census, Effect, Event, Fault, Fault::*, MILLISECOND, Micros, NEMESIS, SECOND, What,
+        duration, now,
     },
-    nemesis::{Nemesis, deal, event, wait},
+    nemesis::{Nemesis, deal, wait},
     settings::MAX_LAG,
     stage::Stage,
 };
@@ -43,7 +43,7 @@ const OTHERS: [Fault; 14] = [
     PauseRedis,
     Flush,
 ];
-const CALM: Micros = PROMPT + 1500 * MILLISECOND;
+const CALM: Micros = PROMPT + 1200 * MILLISECOND;
 
 pub struct Faults<'a> {
     nemesis: Nemesis<'a, &'a Gateways>,
@@ -69,21 +69,30 @@ impl<'a> Faults<'a> {
             |deck: &[Fault], until| deal(deck.into(), random.fork(), until).take(deck.len());
         let first_round = once(&CHIEF, Micros::MAX).chain(once(&OTHERS, until));
         let faults = first_round.chain(deal([&CHIEF[..], &OTHERS].concat(), random.fork(), until));
-        sleep(duration(CALM));
+        let mut listener = self.rest();
         for fault in faults {
             // Without a listener, the census has already failed the run.
-            let Some(listener) = self.wait_for_order(self.nemesis.fleet.all()) else { break };
+            let Some(known) = listener else { break };
+            let is_listening = |gateway: &Gateway| gateway.health().is_listening;
+            let current = self.nemesis.fleet.all().iter().position(is_listening).unwrap_or(known);
             let (database, history) = (self.database, &mut self.history);
             let events =
                 self.nemesis.inflict(self.calm_since, fault, |nemesis, node, may_double| {
-                    Strike { nemesis, database, history, listener, may_double }.with(fault, node)
+                    Strike { nemesis, database, history, listener: current, may_double }
+                        .with(fault, node)
                 })?;
             self.history.extend(events);
-            self.wait_for_order(self.nemesis.fleet.all());
-            self.calm_since = now();
-            sleep(duration(CALM));
+            listener = self.rest();
         }
         Ok(())
+    }
+
+    /// Waits for order and lets a calm spell pass. Returns who listened at its start.
+    fn rest(&mut self) -> Option<usize> {
+        let listener = self.wait_for_order(self.nemesis.fleet.all());
+        self.calm_since = now();
+        sleep(duration(CALM));
+        listener
     }
 
     /// Once the writers have stopped, waits until no exception to the promise is open.
@@ -107,7 +116,10 @@ impl<'a> Faults<'a> {
             let health = Vec::from_iter(running.iter().map(Gateway::health));
             let mut census = Census {
                 running: running.len(),
-                current: health.iter().filter(|it| it.has_redis && it.has_little_lag).count(),
+                current: health
+                    .iter()
+                    .filter(|it| it.has_redis && it.caught_up_to >= Some(start))
+                    .count(),
                 listeners: health.iter().filter(|it| it.is_listening).count(),
                 streams: running.len().min(1),
             };
@@ -144,12 +156,8 @@ impl Strike<'_, '_> {
         let standby = (listener + nemesis.random.usize(1..gateways.len())) % gateways.len();
         let is_for_standby = matches!(fault, KillStandby | PauseStandby | StopStandby);
         let victim = &gateways[if is_for_standby { standby } else { listener }];
-        let mut away = |process| {
-            history.push(Event {
-                what: What::DatabaseAway,
-                process,
-                ..event(start, fault, Effect::None)
-            })
+        let mut away = || {
+            history.push(Event { process: NEMESIS, start, end: now(), what: What::DatabaseAway })
         };
         match fault {
             KillListener | KillStandby => victim.restart(),
@@ -167,14 +175,14 @@ impl Strike<'_, '_> {
                 database.stop();
                 nemesis.last(may_double)?;
                 database.restart();
-                away(NEMESIS);
+                away();
             }
             CutDatabaseLink => {
-                victim.database_link.cut();
+                nemesis.fleet.database_link.cut();
                 sleep(duration(MAX_LAG));
                 nemesis.last(may_double)?;
-                victim.database_link.heal();
-                away(listener as Process);
+                nemesis.fleet.database_link.heal();
+                away();
             }
             HoldCommits | KillListenerAtHeldCommits => {
                 database.hold_commits();

@@ -1,8 +1,8 @@
-//! The gateways' processes, each on fixed ports and with a link of its own to the database.
+//! The gateways' processes, each on fixed ports, and their link to the database.
 
 use super::database::Database;
 use crate::{
-    event::{Entry, MILLISECOND, Micros, Process, SECOND, Served, Shape, duration, now},
+    event::{Entry, MILLISECOND, Micros, SECOND, Served, Shape, duration, now},
     fleet::Processes,
     settings::{MAX_LAG, NAMESPACE, WORKERS},
     stage::Stage,
@@ -18,15 +18,12 @@ use std::{
 };
 use testbed::{Proxy, Server, free_port};
 
-/// A gateway that reports more lag says itself that times are not calm.
-const LITTLE_LAG: Micros = 700 * MILLISECOND;
 /// How long the gateways get to be ready, or in order again after a fault.
-pub const PATIENCE: Micros = 20 * SECOND;
+pub const PATIENCE: Micros = 60 * SECOND;
 
 pub struct Gateway {
     server: Server,
     admin_port: u16,
-    pub database_link: Proxy,
     agent: ureq::Agent,
     earlier_logs: Mutex<String>,
 }
@@ -35,7 +32,8 @@ pub struct Gateway {
 #[derive(Clone, Copy, Default)]
 pub struct Health {
     pub has_redis: bool,
-    pub has_little_lag: bool,
+    /// Every commit before this instant has been invalidated.
+    pub caught_up_to: Option<Micros>,
     pub is_listening: bool,
 }
 
@@ -73,16 +71,14 @@ fn config(redis: &str, database: &str, [first, second]: [&str; 2]) -> String {
         ttl = "24h"
         absent_ttl = "24h"
         keys_query = "SELECT id FROM coupon"
-        bloom_filter = true
+        bloom_filter = {{ expecting = 1000 }}
         "#
     )
 }
 
 impl Gateway {
-    fn start(binary: PathBuf, redis: &str, database: &Database) -> Self {
-        let (database_link, admin_port) = (Proxy::start(database.port()), free_port());
-        let url = database.url_through(database_link.port());
-        let config = config(redis, &url, database.parameters());
+    fn start(binary: PathBuf, config: String) -> Self {
+        let admin_port = free_port();
         let server = Server::start("admin_listen", move |port, directory| {
             fs::write(directory.join("floodwall.toml"), &config).expect("write the config");
             let mut command = Command::new(&binary);
@@ -92,13 +88,7 @@ impl Gateway {
             command
         });
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build();
-        Self {
-            server,
-            admin_port,
-            database_link,
-            agent: agent.into(),
-            earlier_logs: <_>::default(),
-        }
+        Self { server, admin_port, agent: agent.into(), earlier_logs: <_>::default() }
     }
 
     /// The status, the `Cache-Status` and the body. It waits for as long as the gateway is paused.
@@ -129,21 +119,26 @@ impl Gateway {
         Some(served)
     }
 
-    /// All false if it does not answer.
+    /// Nothing good if it does not answer.
     pub fn health(&self) -> Health {
+        let asked_at = now();
         let Some((_, _, stats)) = self.request(self.admin_port, "/stats") else {
             return Health::default();
         };
         let lag = stats["change_log"]["lag_seconds"].as_f64();
         Health {
             has_redis: stats["redis"] == "up",
-            has_little_lag: lag.is_some_and(|lag| lag < duration(LITTLE_LAG).as_secs_f64()),
+            caught_up_to: lag.map(|lag| asked_at - (lag * SECOND as f64) as Micros),
             is_listening: stats["change_log"]["role"] == "listening",
         }
     }
 
-    fn is_ready(&self) -> bool {
-        matches!(self.request(self.admin_port, "/readyz"), Some((200, ..)))
+    fn why_not_ready(&self) -> Option<String> {
+        match self.request(self.admin_port, "/readyz") {
+            Some((200, ..)) => None,
+            Some((.., problem)) => Some(problem["detail"].to_string()),
+            None => Some("it does not answer".into()),
+        }
     }
 
     pub fn pause(&self) {
@@ -175,23 +170,30 @@ impl Gateway {
     }
 }
 
-pub struct Gateways(Vec<Gateway>);
+pub struct Gateways {
+    all: Vec<Gateway>,
+    /// One for all, since gateways with different URLs take them for different databases.
+    pub database_link: Proxy,
+}
 
 impl Gateways {
     pub fn start(binary: &Path, stage: &Stage, database: &Database) -> Self {
-        let start = |process: Process| Gateway::start(binary.into(), &stage.url(process), database);
-        Self((0..WORKERS).map(start).collect())
+        let database_link = Proxy::start(database.port());
+        let url = database.url_through(database_link.port());
+        let config = |process| config(&stage.url(process), &url, database.parameters());
+        let start = |process| Gateway::start(binary.into(), config(process));
+        Self { all: (0..WORKERS).map(start).collect(), database_link }
     }
 
     pub fn all(&self) -> &[Gateway] {
-        &self.0
+        &self.all
     }
 
     pub fn wait_until_ready(&self) -> io::Result<()> {
         let deadline = now() + PATIENCE;
-        while !self.0.iter().all(Gateway::is_ready) {
+        while let Some(why) = self.all.iter().find_map(Gateway::why_not_ready) {
             if now() > deadline {
-                return Err(io::Error::other("the gateways never became ready"));
+                return Err(io::Error::other(format!("a gateway never became ready: {why}")));
             }
             sleep(duration(50 * MILLISECOND));
         }
@@ -200,7 +202,7 @@ impl Gateways {
 
     /// All that they have printed, with what is needed to match its times to the history's.
     pub fn log(&self) -> String {
-        let logs = self.0.iter().enumerate().map(|(process, gateway)| {
+        let logs = self.all.iter().enumerate().map(|(process, gateway)| {
             let earlier = gateway.earlier_logs.lock().unwrap();
             format!("process {process}:\n{earlier}{}", gateway.server.output())
         });
@@ -210,17 +212,17 @@ impl Gateways {
 
 impl Processes for &Gateways {
     fn replace(&mut self, worker: usize) -> io::Result<()> {
-        self.0[worker].restart();
+        self.all[worker].restart();
         Ok(())
     }
 
     fn pause(&self, worker: usize) -> io::Result<()> {
-        self.0[worker].pause();
+        self.all[worker].pause();
         Ok(())
     }
 
     fn resume(&self, worker: usize) -> io::Result<()> {
-        self.0[worker].resume();
+        self.all[worker].resume();
         Ok(())
     }
 }

@@ -21,6 +21,9 @@ use floodwall::BoxError;
 use gateways::Gateways;
 use std::{fs, path::PathBuf, thread};
 
+/// For each gateway.
+const READERS: usize = 3;
+
 #[derive(clap::Args)]
 pub struct Run {
     pub database: Kind,
@@ -37,7 +40,7 @@ pub struct Run {
     #[arg(long)]
     pub seed: Option<u64>,
     /// The longest rest between one reader's requests, in milliseconds.
-    #[arg(long, default_value_t = 20, value_parser = 1..)]
+    #[arg(long, default_value_t = 50, value_parser = 1..)]
     pub rest: Micros,
 }
 
@@ -96,14 +99,18 @@ fn record(
                 scope.spawn(move || clients.write(shape, database, writers_journal));
             }
             for (gateway, journal) in each_gateway() {
-                scope.spawn(move || clients.read(gateway, journal));
+                for _ in 0..READERS {
+                    scope.spawn(move || clients.read(gateway, journal));
+                }
             }
             faults.run(now() + run.seconds * SECOND)
         })?;
         faults.wait_for_last_commits();
         thread::scope(|scope| {
             for (gateway, journal) in each_gateway() {
-                scope.spawn(move || clients.read_everything(gateway, journal));
+                for shape in Shape::ALL {
+                    scope.spawn(move || clients.read_everything(shape, gateway, journal));
+                }
             }
         });
         Ok::<_, BoxError>(())

@@ -13,9 +13,10 @@ use std::collections::HashMap;
 /// In calm times, a read that starts this long after a commit has it.
 pub const PROMPT: Micros = SECOND;
 /// A commit that takes longer was held, as for a standby.
-const HELD: Micros = SECOND;
+pub const HELD: Micros = SECOND;
 /// Fewer repeated reads say nothing about a cache's hits.
 const FEWEST_REPEATS: usize = 20;
+const FEWEST_PULSES: usize = 100;
 
 /// Faults excuse much, so a run could pass with nothing judged. This is what was.
 #[derive(Debug, Default)]
@@ -35,13 +36,12 @@ pub fn check(history: &[Event]) -> (Vec<Violation>, Coverage) {
     let (times, mut coverage) = (Times::new(history), Coverage::default());
     let mut violations = commits_are_seen(history, &times, &mut coverage);
     violations.extend(caches_hit(history, &times, &mut coverage));
+    violations.extend(needless_lag(history, &times));
     violations.extend(history.iter().filter_map(|&event| {
         let rule = match event.what {
             What::Census(census) if census.is_in_order() => return None,
             What::Census(Census { running: 0, .. }) => "a stream outlived the gateways",
-            What::Census(_) => {
-                "the gateways did not return to one listener, one stream and little lag"
-            }
+            What::Census(_) => "the gateways did not catch up, with one listener and one stream",
             What::Get(Get { served: None, .. })
             | What::Commit(Commit { acknowledged: false, .. })
                 if times.is_calm(event.start - RECOVERY, event.end) =>
@@ -58,7 +58,7 @@ pub fn check(history: &[Event]) -> (Vec<Violation>, Coverage) {
 /// When the promise's exceptions were open.
 struct Times {
     context: Context,
-    /// The database was slow, or the gateways were not yet in order after a fault.
+    /// A call was slow, or the gateways were not yet in order after a fault.
     unsettled: Vec<Event>,
     database_away: Vec<Event>,
 }
@@ -73,25 +73,28 @@ impl Times {
         Self {
             context: Context::new(history),
             unsettled: only(|event| {
-                matches!(event.what, What::Commit(_) | What::Census(_))
+                matches!(event.what, What::Commit(_) | What::Get(_) | What::Census(_))
                     && event.end - event.start > STALL
             }),
             database_away: only(|event| matches!(event.what, What::DatabaseAway)),
         }
     }
 
-    fn is_calm(&self, from: Micros, to: Micros) -> bool {
+    /// No fault was in force, and no call was slow.
+    fn is_undisturbed(&self, from: Micros, to: Micros) -> bool {
         self.context.fault(Effect::None, from, to).is_none()
-            && !self.context.anyone_cut_off(from, to)
             && !self.unsettled.iter().any(|event| overlaps(event, from, to))
+    }
+
+    fn is_calm(&self, from: Micros, to: Micros) -> bool {
+        self.is_undisturbed(from, to) && !self.context.anyone_cut_off(from, to)
     }
 
     /// A gateway that cannot reach the database keeps its entries, until it finds it again.
     fn has_database(&self, read: &Event) -> bool {
         let from = read.start - RECOVERY;
         let from = from - self.context.stalled(read.process, from, read.end);
-        let concerns = |away: &&Event| [NEMESIS, read.process].contains(&away.process);
-        !self.database_away.iter().filter(concerns).any(|away| overlaps(away, from, read.end))
+        !self.database_away.iter().any(|away| overlaps(away, from, read.end))
     }
 
     /// A failover can undo an invalidation that the gateways had counted on, so `max_lag` runs anew.
@@ -152,6 +155,19 @@ fn commits_are_seen(history: &[Event], times: &Times, coverage: &mut Coverage) -
     violations
         .extend(stuck.map(|(_, read)| Violation::new(10, "no value of a cache advanced", [read])));
     violations
+}
+
+/// Lag ends calm times and so excuses much. It must not be the rule while nothing is wrong.
+fn needless_lag(history: &[Event], times: &Times) -> Option<Violation> {
+    let pulses = Vec::from_iter(history.iter().filter_map(|&pulse| match pulse.what {
+        What::Pulse { owing, .. } if times.is_undisturbed(pulse.start - PROMPT, pulse.end) => {
+            Some((pulse, owing))
+        }
+        _ => None,
+    }));
+    let always_lags = pulses.len() >= FEWEST_PULSES && pulses.iter().all(|&(_, owing)| owing);
+    always_lags
+        .then(|| Violation::new(10, "the gateways always lagged, for no reason", [pulses[0].0]))
 }
 
 /// A gateway that never cached would keep every other rule. A late clear after a fault is allowed

@@ -81,14 +81,11 @@ fn max_lag_holds_during_a_fault_and_runs_anew_after_a_failover() {
 }
 
 #[test]
-fn only_a_gateway_without_the_database_may_outlast_max_lag() {
+fn a_gateway_without_the_database_may_outlast_max_lag() {
     let (outage, away) =
-        (fault(0, 9000, Effect::Loss), |who| event(who, 200, 4000, What::DatabaseAway));
-    for who in [0, NEMESIS] {
-        keeps(&[outage, away(who), old_read(6000)]);
-        breaks("max_lag", &[outage, away(who), old_read(6001)]);
-    }
-    breaks("max_lag", &[outage, away(1), old_read(3000)]);
+        (fault(0, 9000, Effect::Loss), event(NEMESIS, 200, 4000, What::DatabaseAway));
+    keeps(&[outage, away, old_read(6000)]);
+    breaks("max_lag", &[outage, away, old_read(6001)]);
 }
 
 #[test]
@@ -136,4 +133,13 @@ fn there_is_one_listener_and_no_stream_is_left_behind() {
         breaks("one listener", &wrong);
     }
     breaks("outlived", &census(0, 0, 0, 1));
+}
+
+#[test]
+fn lag_must_have_a_reason() {
+    let pulse = |at, owing| event(0, at, at + 1, What::Pulse { linked: true, owing, calls: 0 });
+    let lagging = |last| Vec::from_iter((0..100).map(|at| pulse(at, true)).chain([last]));
+    breaks("always lagged", &lagging(pulse(100, true)));
+    keeps(&lagging(pulse(100, false)));
+    keeps(&lagging(commit(0, 300, true)));
 }
