@@ -58,6 +58,9 @@ pub(crate) struct Context {
 impl Context {
     pub fn new(store: Arc<Store>, name: String, policy: Policy, has_tags: bool) -> Self {
         let coherence = store.coherence.clone();
+        if policy.max_lag.is_some() {
+            coherence.voidings.expect_clears(&coherence.namespace.cache(&name));
+        }
         Self {
             clock: store.clock,
             lag: Lag::new(policy.max_lag),

@@ -202,8 +202,8 @@ impl Log {
             // What is queued already gets a new serial: its replay may be with the old primary.
             let mut names: Vec<_> = state.undelivered.keys().cloned().collect();
             names.extend(state.recent.extract_if(|name, _| moved(name)).map(|(name, _)| name));
-            let moved_wide = state.recent_wide.extract_if(|name, _| moved(name));
-            state.widened.extend(moved_wide.map(|(name, _)| name));
+            // What a stand-in stands for may be in any slot, whichever holds the stand-in.
+            state.widened.extend(state.recent_wide.drain().map(|(name, _)| name));
             names.extend_from_slice(&state.widened);
             names.iter().for_each(|name| self.queue(state, name, Removal::Delete));
         });
@@ -278,6 +278,15 @@ mod tests {
         };
         assert_eq!(replayed(|_| 7), b"shop:7 user:1");
         assert!(replayed(|at| at).starts_with(b"shop "));
+    }
+
+    #[test]
+    fn a_cache_that_overflowed_is_cleared_even_if_only_its_entries_move() {
+        let log = Log::new(Namespace::in_memory(), Arc::default());
+        let names = (0..=CAPACITY).map(|id| format!("shop:{id}").as_bytes().into());
+        log.sending(&Vec::from_iter(names), 0);
+        log.replay_recent(|name| &name[..] != b"shop", || ());
+        assert_eq!(Vec::from_iter(log.undelivered().iter().map(|(it, _)| &it[..])), [b"shop"]);
     }
 
     #[test]

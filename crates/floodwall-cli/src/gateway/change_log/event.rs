@@ -6,6 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::TableName;
+use crate::gateway::sql::Dialect;
 
 /// `Mark` is what the database needs to tell whether a commit is visible.
 #[derive(Debug)]
@@ -18,7 +19,6 @@ pub enum Event<Mark> {
         cause: Cause,
     },
     Commit {
-        end: Position,
         mark: Mark,
     },
     /// Every commit that was made before `as_of` has been given, and none ends after `position`.
@@ -47,6 +47,18 @@ pub enum Cause {
     ReverseQueryFailed,
     /// Commits may have been made while no one listened.
     Gap,
+}
+
+impl Cause {
+    /// Those that this kind of database can give.
+    pub fn possible_on(dialect: Dialect) -> Vec<Self> {
+        use Cause::*;
+        let of_rows = [MissingValue, Truncate, Ddl, UnknownEvent, TooManyKeys, ReverseQueryFailed];
+        let mut causes = vec![Query, Gap];
+        causes.extend(of_rows.into_iter().filter(|_| dialect != Dialect::Sqlite));
+        causes.extend((dialect == Dialect::MySql).then_some(Cascade));
+        causes
+    }
 }
 
 #[derive(Debug)]

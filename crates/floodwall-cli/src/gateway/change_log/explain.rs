@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::{
+    catalog::TableName,
     log::{Log, Unmet},
     rule::{Action, CacheRules, KeyPart, Rule},
     subject::Subject,
@@ -28,16 +29,34 @@ pub async fn examine(log: &impl Log, subjects: &[Subject]) -> Result<Findings> {
     let (catalog, rules) = survey(log, subjects).await?;
     let mut unmet = log.unmet(&catalog).await?;
     let lacking = rules.iter().flatten().flat_map(|rules| rules.missing_old_values.keys());
+    let mut advised = BTreeSet::new();
     for table in BTreeSet::from_iter(lacking) {
-        unmet.extend(log.old_values(table).await?);
+        if let Some(advice) = log.old_values(table).await? {
+            unmet.extend(without_repeats(advice, &unmet));
+            advised.insert(table.clone());
+        }
     }
     let caches = subjects.iter().zip(rules).map(|(subject, rules)| {
-        (subject.cache.clone(), rules.map(|rules| explain(subject, rules)))
+        (subject.cache.clone(), rules.map(|rules| explain(subject, rules, &advised)))
     });
     Ok(Findings { unmet, caches: caches.collect() })
 }
 
-fn explain(subject: &Subject, CacheRules { rules, warnings, .. }: CacheRules) -> Explanation {
+/// `None` if the earlier fixes have all its statements.
+fn without_repeats(advice: Unmet, earlier: &[Unmet]) -> Option<Unmet> {
+    let is_comment = |line: &str| line.starts_with("--");
+    let given: BTreeSet<_> = earlier.iter().flat_map(|unmet| unmet.fix.lines()).collect();
+    let lines =
+        Vec::from_iter(advice.fix.lines().filter(|it| is_comment(it) || !given.contains(it)));
+    let fix = lines.iter().any(|line| !is_comment(line)).then(|| lines.join("\n"))?;
+    Some(Unmet { fix, ..advice })
+}
+
+/// The missing old values of the `advised` tables have been reported, with their fix.
+fn explain(subject: &Subject, found: CacheRules, advised: &BTreeSet<TableName>) -> Explanation {
+    let unadvised = found.old_value_warnings().filter(|(table, _)| !advised.contains(table));
+    let warnings = unadvised.map(|(_, warning)| warning).chain(found.warnings.clone()).collect();
+    let rules = found.rules;
     let mut effects: Vec<_> = match subject.dialect {
         Dialect::Sqlite => vec!["any commit clears the cache: SQLite tells no more".into()],
         _ => {
@@ -57,7 +76,9 @@ fn effect(subject: &Subject, rule: &Rule) -> String {
         }
         Action::Reverse(query) => {
             let columns = listed(query.matches.iter().map(|(_, column)| &*column.name));
-            let (entries, from) = (entries(subject, &query.select), &query.from);
+            let from =
+                Vec::from_iter(query.tables.iter().map(TableName::to_string)).join(", then ");
+            let entries = entries(subject, &query.select);
             format!("invalidates {entries}, by looking up the row's {columns} in {from}")
         }
         Action::Clear(why) => format!("clears the cache: {why}"),

@@ -9,6 +9,7 @@ use anyhow::Result;
 use floodwall::Floodwall;
 
 use super::{
+    event::Cause,
     explain::{Findings, examine},
     followed::Followed,
     listener::{self, Listener},
@@ -82,6 +83,7 @@ impl ChangeLog {
         Report {
             status: self.listener.get().map(Listener::status).unwrap_or_default(),
             caches: self.followed.iter().map(totals).collect(),
+            causes: Cause::possible_on(self.database.dialect()),
         }
     }
 

@@ -1,5 +1,4 @@
 //! Follows the database's change log, and invalidates what each commit changes.
-#![allow(dead_code)]
 
 mod catalog;
 mod collation;

@@ -6,6 +6,7 @@ use metrics::{counter, gauge};
 use serde::Serialize;
 
 use super::{
+    event::Cause,
     followed::Totals,
     listener::{Role, Status},
 };
@@ -15,6 +16,9 @@ pub struct Report {
     #[serde(flatten)]
     pub status: Status,
     pub caches: BTreeMap<String, Totals>,
+    /// Their series start at 0, or a monitor would miss the first clear.
+    #[serde(skip)]
+    pub causes: Vec<Cause>,
 }
 
 impl Report {
@@ -24,7 +28,8 @@ impl Report {
             .set(lag.map_or(f64::INFINITY, |lag| lag.as_secs_f64()));
         gauge!("floodwall_change_log_listening").set(u8::from(role == Role::Listening));
         counter!("floodwall_change_log_rows_total").absolute(rows);
-        for (cache, Totals { keys, groups, clears }) in self.caches {
+        for (cache, Totals { keys, groups, mut clears }) in self.caches {
+            self.causes.iter().for_each(|&cause| _ = clears.entry(cause).or_default());
             for (kind, count) in [("key", keys), ("group", groups)] {
                 let labels = [("cache", cache.clone()), ("kind", kind.into())];
                 counter!("floodwall_change_log_invalidations_total", &labels).absolute(count);

@@ -16,6 +16,19 @@ pub struct CacheRules {
     pub missing_old_values: BTreeMap<TableName, BTreeSet<String>>,
 }
 
+impl CacheRules {
+    pub fn old_value_warnings(&self) -> impl Iterator<Item = (&TableName, String)> {
+        self.missing_old_values.iter().map(|(table, columns)| {
+            let columns = Vec::from_iter(columns.iter().cloned()).join(", ");
+            let warning = format!(
+                "the log lacks the old value of {table} ({columns}), so an update or a delete \
+                 there clears the cache"
+            );
+            (table, warning)
+        })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     /// A table of the catalog. The log gives its rows under each name of its `logged_as`.
@@ -23,6 +36,8 @@ pub struct Rule {
     /// An update that changes none of these is skipped. `None` means all.
     pub columns_read: Option<BTreeSet<String>>,
     pub action: Action,
+    /// It only brings keys to the filter, and no row adds one by going.
+    pub ignores_old_row: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -53,6 +68,8 @@ pub struct ReverseQuery {
     pub select: Vec<(KeyPart, String)>,
     /// Tables and their joins, without the changed table.
     pub from: String,
+    /// Those in `from`.
+    pub tables: Vec<TableName>,
     /// SQL that must equal a column of the changed row.
     pub matches: Vec<(String, TableColumn)>,
 }

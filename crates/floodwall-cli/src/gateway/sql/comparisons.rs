@@ -8,7 +8,11 @@ use sqlparser::{
     tokenizer::Token,
 };
 
-use super::{query::Query, tokens::tokenize};
+use super::{
+    query::Query,
+    stack::{MAX_PARSED_TOKENS, with_parser_stack},
+    tokens::tokenize,
+};
 
 /// `column = parameter`, where an expression may stand for the column.
 pub struct Comparison {
@@ -35,9 +39,17 @@ impl Comparison {
     }
 }
 
-/// None are found in a query that `sqlparser` cannot read.
+/// None are found in a query that `sqlparser` cannot read, or that is too long for it.
 pub fn comparisons(query: &Query) -> Vec<Comparison> {
+    with_parser_stack(|| find(query))
+}
+
+fn find(query: &Query) -> Vec<Comparison> {
     let (tokens, _) = tokenize(&query.positional, query.dialect);
+    let words = tokens.iter().filter(|token| !matches!(token.kind, Token::Whitespace(_)));
+    if words.count() > MAX_PARSED_TOKENS {
+        return Vec::new();
+    }
     let mut indices = 0..;
     let numbered = tokens.into_iter().map(|token| match token.is_parameter(query.dialect) {
         true => Token::Placeholder(format!("${}", indices.next().unwrap_or_default())),
@@ -177,6 +189,12 @@ mod tests {
     fn probes(query: &str) -> Vec<(usize, Vec<String>)> {
         let found = comparisons(&Query::new(query, 1, Dialect::MySql).unwrap());
         found.iter().map(|found| (found.parameter, found.probes("1", 9).collect())).collect()
+    }
+
+    #[test]
+    fn a_long_chain_of_operators_does_not_overflow_the_stack() {
+        let chain = |terms| format!("SELECT 0{} FROM a WHERE id = $1", " + 1".repeat(terms));
+        assert_eq!((probes(&chain(4_900)).len(), probes(&chain(20_000)).len()), (1, 0));
     }
 
     #[test]

@@ -4,6 +4,7 @@ mod batch;
 mod comparisons;
 mod essence;
 mod query;
+mod stack;
 mod tokens;
 
 pub use self::{
@@ -11,5 +12,6 @@ pub use self::{
     comparisons::{Comparison, comparisons},
     essence::essence,
     query::Query,
+    stack::{MAX_PARSED_TOKENS, with_parser_stack},
     tokens::{Dialect, Token, tokenize},
 };

@@ -116,9 +116,11 @@ fn migrations_are_followed_with_loads_behind_a_pooler() {
         ALTER TABLE shop RENAME TO former; ALTER TABLE next RENAME TO shop; COMMIT",
     );
     let fix = "ALTER PUBLICATION \"floodwall\" ADD TABLE ONLY public.shop;";
-    wait_until("the fault names the fix", || {
-        gateway.change_log()["fault"].as_str().is_some_and(|fault| fault.contains(fix))
+    let problem = "lacks public.shop. Run `floodwall check`";
+    wait_until("the fault names the problem", || {
+        gateway.change_log()["fault"].as_str().is_some_and(|fault| fault.contains(problem))
     });
+    assert!(gateway.config.run("check", &[]).unwrap_err().contains(fix));
     assert_follows(&gateway, &postgres, fix, "swapped");
     assert_follows(&gateway, &postgres, "UPDATE shop SET name = 'new'", "new");
 }

@@ -86,14 +86,18 @@ fn a_gateway_is_ready_once_the_sql_that_check_prints_is_run_and_then_reports_its
     page.wait_for("#log-fault", "publication");
     assert_eq!(gateway.admin("GET", "/readyz").problem(), "503 not-ready");
 
+    let fault = gateway.change_log()["fault"].to_string();
+    assert!(fault.contains("`floodwall check`") && !fault.contains("CREATE"), "{fault}");
+
     let advice = gateway.config.run("check", &[]).unwrap_err();
+    assert!(!advice.contains("lacks the old value"), "{advice}");
     let sql = advice.lines().filter(|line| line.starts_with("    ") && line.contains(';'));
     postgres.execute(&sql.collect::<Vec<_>>().join("\n"));
     gateway.wait_until_ready();
     let said = gateway.config.run("check", &[]).unwrap();
     for effect in [
         "cache.shop: public.shop: invalidates the key, by the row's `id`",
-        "cache.review: public.shop: invalidates the key, by looking up the row's `id` in",
+        "cache.review: public.shop: invalidates the key, by looking up the row's `id` in public.review\n",
         "cache.reviews: public.review: invalidates every entry with the same `shop`",
         "cache.search: public.shop: clears the cache: ",
         "cache.loose: not followed",
@@ -115,6 +119,7 @@ fn a_gateway_is_ready_once_the_sql_that_check_prints_is_run_and_then_reports_its
         "floodwall_change_log_rows_total 1",
         r#"floodwall_change_log_invalidations_total{cache="shop",kind="key"} 1"#,
         r#"floodwall_change_log_clears_total{cache="search",cause="query"} 1"#,
+        r#"floodwall_change_log_clears_total{cache="shop",cause="truncate"} 0"#,
     ] {
         assert!(metrics.text().lines().any(|found| found == line), "{line}\n{}", metrics.text());
     }

@@ -1,7 +1,11 @@
 //! Makes the invalidations. Each cache has three lanes, so that its keys wait for nothing else: not
 //! for another cache, a reverse query or the pause between two clears.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, anyhow};
 use floodwall::Floodwall;
@@ -28,6 +32,9 @@ use crate::gateway::{
 pub const BETWEEN_CLEARS: Duration = Duration::from_millis(50);
 /// For all of a cache's reverse queries, with their waits for a permit and a connection.
 const LOOKUP_TIMEOUT: Duration = STATEMENT_TIMEOUT.saturating_mul(2);
+
+/// For each cache and cause.
+const LOG_CLEARS_EVERY: Duration = Duration::from_secs(60);
 
 /// True once Redis has taken it all. Otherwise some is queued, and holds in this process alone.
 pub type Applied = BoxFuture<'static, bool>;
@@ -93,9 +100,18 @@ impl Lanes {
 
     async fn keep_clearing(self: Arc<Self>) {
         let Followed { cache, counts, .. } = &*self.followed;
+        let mut logged_at = HashMap::<Cause, Instant>::new();
         loop {
             let (effects, done) = self.clears.next().await;
-            effects.causes.into_iter().for_each(|cause| counts.add_clear(cause));
+            for cause in effects.causes {
+                counts.add_clear(cause);
+                if let Some(why) = news_of(cause)
+                    && logged_at.get(&cause).is_none_or(|at| at.elapsed() >= LOG_CLEARS_EVERY)
+                {
+                    logged_at.insert(cause, Instant::now());
+                    tracing::info!(cache = cache.name(), "clearing, as {why}");
+                }
+            }
             let _ = done.send(cache.clear().await.is_ok());
             sleep(BETWEEN_CLEARS).await;
         }
@@ -159,4 +175,17 @@ impl Lanes {
         });
         changes.invalidate().await.is_ok()
     }
+}
+
+/// `None` for a clear that is routine, or is logged where it arises.
+fn news_of(cause: Cause) -> Option<&'static str> {
+    Some(match cause {
+        Cause::Query | Cause::Gap | Cause::ReverseQueryFailed => return None,
+        Cause::MissingValue => "the log lacks a value of a changed row; run `floodwall check`",
+        Cause::Cascade => "a change may have cascaded, which the log does not show",
+        Cause::Truncate => "a table that it reads was truncated",
+        Cause::Ddl => "the tables that it reads were altered",
+        Cause::UnknownEvent => "a write was logged as SQL text, or its rows cannot be told",
+        Cause::TooManyKeys => "too many of its keys changed at once",
+    })
 }

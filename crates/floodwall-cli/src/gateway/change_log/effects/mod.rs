@@ -13,10 +13,4 @@ mod target;
 mod tests;
 mod values;
 
-#[allow(unused_imports)]
-pub use self::{
-    apply::{Applied, Applier},
-    pending::Effects,
-    router::Router,
-    target::groups_of,
-};
+pub use self::{apply::Applier, pending::Effects, router::Router, target::groups_of};

@@ -43,6 +43,7 @@ struct Route {
     /// Those whose values the step takes.
     inputs: Vec<TableColumn>,
     step: Step,
+    ignores_old_row: bool,
 }
 
 enum Step {
@@ -141,7 +142,7 @@ impl Route {
         let mut columns = catalog.relations.get(&rule.table).into_iter().flat_map(|it| &it.columns);
         let columns_read = (rule.columns_read.clone())
             .filter(|read| !columns.any(|it| it.is_generated && read.contains(&it.name)));
-        Self { cache, columns_read, inputs, step }
+        Self { cache, columns_read, inputs, step, ignores_old_row: rule.ignores_old_row }
     }
 
     fn places_in(&self, layout: &LoggedTable) -> Places {
@@ -161,7 +162,8 @@ impl Route {
     ) -> Result<(), Cause> {
         let (old_row, new_row) =
             (old.as_deref().unwrap_or_default(), new.as_deref().unwrap_or_default());
-        let before = if old.is_some() { places.values(old_row, new_row)? } else { None };
+        let needs_old = old.is_some() && !self.ignores_old_row;
+        let before = if needs_old { places.values(old_row, new_row)? } else { None };
         let after = if new.is_some() { places.values(new_row, old_row)? } else { None };
         let after = after.filter(|after| before.as_ref() != Some(after));
         let rows = [before, after].into_iter().flatten();

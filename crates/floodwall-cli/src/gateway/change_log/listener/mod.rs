@@ -32,7 +32,6 @@ use floodwall::{Floodwall, RedisHealth};
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 use xxhash_rust::xxh3::xxh3_64;
 
-#[allow(unused_imports)]
 pub use self::status::{Role, Status};
 use self::{
     candidate::Candidate,
@@ -103,8 +102,15 @@ impl Listener {
 
     /// Why the gateway is not ready yet.
     pub fn obstacle(&self) -> Option<String> {
-        let Report { status, is_ready } = self.report.borrow().clone();
-        (!is_ready).then(|| status.fault.unwrap_or("no one follows the change log yet".into()))
+        let Report { status, is_ready, is_anyone_attaching } = self.report.borrow().clone();
+        let wait = match is_anyone_attaching {
+            true => {
+                "a gateway is attaching to the change log. On PostgreSQL that waits for every open \
+                 write transaction to end: look for one in pg_stat_activity"
+            }
+            false => "no one follows the change log yet",
+        };
+        (!is_ready).then(|| status.fault.unwrap_or(wait.into()))
     }
 
     /// Hands over to another gateway. Call it before the `Floodwall` shuts down.

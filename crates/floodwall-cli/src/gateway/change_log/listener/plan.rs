@@ -1,6 +1,7 @@
 //! Which caches can be followed as the database now stands, and by what rules.
 
 use std::{
+    collections::BTreeMap,
     hash::{Hash, Hasher},
     sync::Arc,
 };
@@ -18,6 +19,8 @@ use crate::gateway::change_log::{
     subject::Subject,
     survey::survey,
 };
+
+const SEE_CHECK: &str = "Run `floodwall check` for the SQL or setting that fixes it";
 
 pub fn fingerprint(Followed { subject, groups, .. }: &Followed) -> Fingerprint {
     let Subject { cache, key, query, keys_query, depends_on, dialect: _ } = subject;
@@ -39,6 +42,8 @@ pub struct Plan {
     pub caches: Vec<Result<CachePlan, String>>,
     /// Why none can.
     pub obstacle: Option<String>,
+    /// Why some cannot, with each reason once.
+    omissions: Option<String>,
     pub warnings: Vec<String>,
 }
 
@@ -51,16 +56,18 @@ impl Plan {
         let obstacle =
             if lacks_something { required(&log.unmet(&Catalog::default()).await?) } else { None };
         let optional = unmet.iter().filter(|unmet| !unmet.is_required);
-        let (mut caches, mut warnings) = (Vec::new(), Vec::from_iter(optional.map(describe)));
+        let mut warnings =
+            Vec::from_iter(optional.map(|it| format!("{}. {SEE_CHECK}", it.problem)));
+        let (mut caches, mut omitted) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
         for (subject, rules) in subjects.iter().zip(all_rules) {
             let mut plan = rules.map_err(|refusal| format!("{refusal:#}")).map(|rules| {
                 let part = part_of(&catalog, subject, &rules);
                 (CachePlan { rules, hash: hash(&part) }, part)
             });
             if let Ok((CachePlan { rules, .. }, part)) = &plan {
-                warnings.extend(
-                    rules.warnings.iter().map(|it| format!("cache `{}`: {it}", subject.cache)),
-                );
+                let own =
+                    rules.old_value_warnings().map(|(_, it)| it).chain(rules.warnings.clone());
+                warnings.extend(own.map(|it| format!("cache `{}`: {it}", subject.cache)));
                 if lacks_something
                     && obstacle.is_none()
                     && let Some(fault) = required(&log.unmet(part).await?)
@@ -68,12 +75,18 @@ impl Plan {
                     plan = Err(fault);
                 }
             }
-            let uncovered = |why| format!("cache `{}` is not followed: {why}", subject.cache);
-            caches.push(plan.map(|(plan, _)| plan).map_err(uncovered));
+            if let Err(why) = &plan {
+                omitted.entry(why.clone()).or_default().push(format!("`{}`", subject.cache));
+            }
+            caches.push(plan.map(|(plan, _)| plan));
         }
         // What no single cache accounts for may bear on all of them.
         let unexplained = required(&unmet).filter(|_| caches.iter().all(Result::is_ok));
-        Ok(Self { catalog, caches, obstacle: obstacle.or(unexplained), warnings })
+        let omissions = joined(omitted.iter().map(|(why, names)| match &names[..] {
+            [name] => format!("cache {name} is not followed: {why}"),
+            _ => format!("caches {} are not followed: {why}", names.join(", ")),
+        }));
+        Ok(Self { catalog, caches, obstacle: obstacle.or(unexplained), omissions, warnings })
     }
 
     /// One question, where [`Self::make`] asks several and parses every query.
@@ -85,12 +98,12 @@ impl Plan {
     }
 
     pub fn require_no_obstacle(&self) -> Result<()> {
-        self.obstacle.clone().map_or(Ok(()), |obstacle| Err(Error::msg(obstacle)))
+        self.obstacle.as_ref().and(self.fault()).map_or(Ok(()), |fault| Err(Error::msg(fault)))
     }
 
     pub fn fault(&self) -> Option<String> {
-        let faults = Vec::from_iter(self.caches.iter().filter_map(|it| it.as_ref().err().cloned()));
-        self.obstacle.clone().or((!faults.is_empty()).then(|| faults.join("\n")))
+        let problems = self.obstacle.as_ref().or(self.omissions.as_ref())?;
+        Some(format!("{problems}. {SEE_CHECK}"))
     }
 
     pub fn rules(&self) -> Vec<Option<CacheRules>> {
@@ -98,13 +111,13 @@ impl Plan {
     }
 }
 
-fn describe(Unmet { problem, fix, .. }: &Unmet) -> String {
-    format!("{}. Fix: {fix}", problem.trim_end_matches('.'))
+/// The problems alone. Their fixes take several lines, and are whole only for the whole catalog.
+fn required(unmet: &[Unmet]) -> Option<String> {
+    joined(unmet.iter().filter(|unmet| unmet.is_required).map(|unmet| unmet.problem.clone()))
 }
 
-fn required(unmet: &[Unmet]) -> Option<String> {
-    let texts = Vec::from_iter(unmet.iter().filter(|unmet| unmet.is_required).map(describe));
-    (!texts.is_empty()).then(|| texts.join("\n"))
+fn joined(problems: impl Iterator<Item = String>) -> Option<String> {
+    problems.reduce(|all, next| format!("{all}; {next}"))
 }
 
 /// The part of the catalog that one cache rests on. Other caches do not change it.

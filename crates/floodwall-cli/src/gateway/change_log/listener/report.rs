@@ -15,6 +15,8 @@ pub struct Report {
     pub status: Status,
     /// Once true, it stays so.
     pub is_ready: bool,
+    /// This gateway or another.
+    pub is_anyone_attaching: bool,
 }
 
 pub struct Reporter {
@@ -66,7 +68,11 @@ impl Reporter {
             }
             _ => {}
         }
-        self.report.send_modify(|report| report.status = new);
+        let mut notes = peers.iter().map(|peer| &peer.note).chain([own]);
+        let is_anyone_attaching = notes.any(|note| note.phase == Phase::Attaching);
+        self.report.send_modify(|report| {
+            (report.status, report.is_anyone_attaching) = (new, is_anyone_attaching);
+        });
     }
 }
 

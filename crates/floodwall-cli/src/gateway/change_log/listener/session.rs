@@ -60,7 +60,9 @@ impl std::fmt::Display for Setback {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Self::TooFarBehind => "the listener fell too far behind, and skips to the log's end",
-            Self::SlowToAttach => "attaching to the log takes long; look for a long transaction",
+            Self::SlowToAttach => {
+                "attaching to the log takes long; look for an open write transaction"
+            }
         })
     }
 }
@@ -218,7 +220,7 @@ impl<L: Log> Session<L> {
                     }
                 }
                 Event::Commit { .. } if self.transaction.is_empty() => {}
-                Event::Commit { mark, .. } => {
+                Event::Commit { mark } => {
                     self.backlog.add_commit(mark, std::mem::take(&mut self.transaction), now);
                 }
                 Event::CaughtUp { position, as_of } => {
@@ -321,9 +323,8 @@ impl<L: Log> Session<L> {
         let mut clears = Effects::default();
         for (index, cause) in self.cover.owed() {
             let cache = self.context.followed[index].cache.name();
-            match cause {
-                Cause::Gap => tracing::info!(cache, "clearing, as commits may have gone unheard"),
-                _ => tracing::info!(cache, "clearing, as the tables that it reads were altered"),
+            if cause == Cause::Gap {
+                tracing::info!(cache, "clearing, as commits may have gone unheard");
             }
             clears.clear(index, cause);
         }

@@ -208,7 +208,7 @@ impl Watch {
                 known = version;
                 position.offset.1 += 1;
                 events.push(Event::Doubt { tables: None, cause: Cause::Query });
-                events.push(Event::Commit { end: position.clone(), mark: () });
+                events.push(Event::Commit { mark: () });
             }
             if !events.is_empty() || as_of >= due {
                 due = as_of + CAUGHT_UP_EVERY;

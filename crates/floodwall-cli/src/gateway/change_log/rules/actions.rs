@@ -31,7 +31,7 @@ impl Analysis<'_> {
         let mut warnings: BTreeSet<_> = reads.volatile.iter().map(|it| volatile(it)).collect();
         let mut missing_old_values = BTreeMap::<_, BTreeSet<_>>::new();
         for (table, why) in reads.cleared {
-            rules.add(&table, None, Action::Clear(why));
+            rules.add(&table, None, Action::Clear(why), false);
         }
         for (id, occurrence) in self.graph.occurrences.iter().enumerate() {
             let action = match &self.routes[id] {
@@ -44,7 +44,16 @@ impl Analysis<'_> {
                     Action::Reverse(self.reverse_query(id, parts, &mut warnings))
                 }
             };
+            let has_route = self.routes[id].is_some();
+            if !has_route && self.graph.listed.contains(&id) && self.ties[id].any_part.is_some() {
+                let (table, why) = (occurrence.name, self.why_not(id));
+                warnings
+                    .insert(format!("`depends_on`: any change of {table} clears the cache: {why}"));
+            }
+            let ignores_old_row =
+                has_route && self.graph.only_adding_keys.contains(&id) && !occurrence.is_in_view;
             let needed: Vec<_> = match &action {
+                _ if ignores_old_row => Vec::new(),
                 Action::Direct(held) => held.iter().map(|(_, column)| column).collect(),
                 Action::Reverse(query) => query.matches.iter().map(|(_, column)| column).collect(),
                 _ => Vec::new(),
@@ -57,22 +66,15 @@ impl Analysis<'_> {
             }
             let read = occurrence.columns_read.as_ref();
             let read = read.map(|names| names.iter().map(|&name| name.to_owned()).collect());
-            rules.add(occurrence.name, read, action);
+            rules.add(occurrence.name, read, action, ignores_old_row);
         }
-        warnings.extend(missing_old_values.iter().map(|(table, columns)| {
-            let columns = Vec::from_iter(columns.iter().cloned()).join(", ");
-            format!(
-                "the log lacks the old value of {table} ({columns}), so an update or a delete \
-                 there clears the cache"
-            )
-        }));
 
         let mut relations = reads.relations.clone();
         for name in &reads.relations {
             let RelationKind::Table(table) = &reads.catalog.relations[name].kind else { continue };
             for cascade in &table.silent_cascades {
                 let columns = cascade.columns.iter().cloned().collect();
-                rules.add(&cascade.parent, Some(columns), Action::Cascade);
+                rules.add(&cascade.parent, Some(columns), Action::Cascade, false);
                 relations.insert(cascade.parent.clone());
             }
         }
@@ -88,7 +90,7 @@ impl Analysis<'_> {
     ) -> ReverseQuery {
         let quoted = |name: &str| quoted(name, self.subject.dialect);
         let column = |hop, variable| format!("t{hop}.{}", quoted(&self.column(variable).name));
-        let (mut from, mut matches) = (String::new(), Vec::new());
+        let (mut from, mut tables, mut matches) = (String::new(), Vec::new(), Vec::new());
         let (mut last, mut hop) = (changed, 0);
         while let Some(next) = self.routes[last].as_ref().and_then(|route| route.next) {
             hop += 1;
@@ -96,6 +98,7 @@ impl Analysis<'_> {
                 (&self.ties[last].joins[&next], &self.graph.occurrences[next]);
             let TableName { schema, name } = occurrence.name;
             let table = format!("{}.{} AS t{hop}", quoted(schema), quoted(name));
+            tables.push(occurrence.name.clone());
             if hop == 1 {
                 from = table;
                 let matched = |&(own, other): &_| (column(hop, other), self.logged(own));
@@ -109,16 +112,49 @@ impl Analysis<'_> {
             let mut leading = occurrence.table.indexes.iter().filter_map(|index| index.first());
             if !leading.any(|column| searched.contains(&&**column)) {
                 warnings.insert(format!(
-                    "{} has no index on ({}), so each change of {} scans it. Add one",
+                    "{} has no index on ({}), so each change of {} scans it. Add one{}",
                     occurrence.name,
                     searched.join(", "),
-                    self.graph.occurrences[changed].name
+                    self.graph.occurrences[changed].name,
+                    self.index_advice(next, pairs.iter().map(|&(_, it)| self.column(it)))
                 ));
             }
             last = next;
         }
         let selected = |part: &usize| (*part, column(hop, self.ties[last].parts[part]));
-        ReverseQuery { select: parts.iter().map(selected).collect(), from, matches }
+        ReverseQuery { select: parts.iter().map(selected).collect(), from, tables, matches }
+    }
+
+    fn index_advice<'c>(
+        &self,
+        id: OccurrenceId,
+        columns: impl Iterator<Item = &'c Column>,
+    ) -> String {
+        let (occurrence, dialect) = (&self.graph.occurrences[id], self.subject.dialect);
+        let TableName { schema, name } = occurrence.name;
+        let table = format!("{}.{}", quoted(schema, dialect), quoted(name, dialect));
+        let (mut index, mut parts) = ("by".to_owned(), Vec::new());
+        for Column { name, declared, .. } in columns {
+            // MySQL indexes only a prefix of these.
+            let is_long = declared
+                .split(' ')
+                .next()
+                .is_some_and(|it| it.ends_with("text") || it.ends_with("blob"));
+            let prefix = if is_long && dialect == Dialect::MySql { "(100)" } else { "" };
+            parts.push(quoted(name, dialect) + prefix);
+            index = format!("{index}_{name}");
+        }
+        let (index, parts) = (String::from_iter(index.chars().take(64)), parts.join(", "));
+        match dialect {
+            Dialect::MySql => {
+                format!(": CREATE INDEX {} ON {table} ({parts});", quoted(&index, dialect))
+            }
+            // PostgreSQL refuses CONCURRENTLY on the partitioned table itself.
+            _ if occurrence.table.logged_as.iter().any(|part| part != occurrence.name) => {
+                format!(" to each partition: CREATE INDEX CONCURRENTLY ON <partition> ({parts});")
+            }
+            _ => format!(": CREATE INDEX CONCURRENTLY ON {table} ({parts});"),
+        }
     }
 
     /// Why an occurrence has no route.
@@ -180,11 +216,20 @@ fn quoted(name: &str, dialect: Dialect) -> String {
 struct RuleSet(BTreeMap<TableName, Vec<Rule>>);
 
 impl RuleSet {
-    fn add(&mut self, table: &TableName, columns_read: Option<BTreeSet<String>>, action: Action) {
+    fn add(
+        &mut self,
+        table: &TableName,
+        columns_read: Option<BTreeSet<String>>,
+        action: Action,
+        ignores_old_row: bool,
+    ) {
         let rules = self.0.entry(table.clone()).or_default();
         match rules.iter_mut().find(|rule| rule.action == action) {
-            None => rules.push(Rule { table: table.clone(), columns_read, action }),
+            None => {
+                rules.push(Rule { table: table.clone(), columns_read, action, ignores_old_row })
+            }
             Some(same) => {
+                same.ignores_old_row &= ignores_old_row;
                 let both = same.columns_read.take().zip(columns_read);
                 same.columns_read = both.map(|(own, other)| &own | &other);
             }

@@ -70,6 +70,10 @@ pub struct Graph<'a> {
     pub occurrences: Vec<Occurrence<'a>>,
     /// Columns that were named without their table, where several tables have the name.
     pub ambiguous: BTreeSet<VariableId>,
+    /// Those of a `keys_query` that gains no key when a row goes.
+    pub only_adding_keys: Range<OccurrenceId>,
+    /// Those of `depends_on`.
+    pub listed: Range<OccurrenceId>,
 }
 
 impl<'a> Graph<'a> {
@@ -79,6 +83,8 @@ impl<'a> Graph<'a> {
             variables: Vec::new(),
             occurrences: Vec::new(),
             ambiguous: BTreeSet::new(),
+            only_adding_keys: 0..0,
+            listed: 0..0,
         }
     }
 

@@ -15,15 +15,12 @@ use crate::gateway::{
         catalog::{Catalog, RelationKind, WrittenName},
         subject::{Dependency, Subject},
     },
-    sql::Dialect,
+    sql::{Dialect, Token, with_parser_stack},
 };
-
-/// `sqlparser` has large frames, and may run at the bottom of a deep walk. Few pages are touched.
-const STACK_BYTES: usize = 32 << 20;
 
 /// What was read, and the first fault of `depends_on`.
 pub fn walk<'a>(subject: &Subject, catalog: &'a Catalog) -> (Walker<'a>, Result<()>) {
-    stacker::grow(STACK_BYTES, || walk_each(subject, catalog))
+    with_parser_stack(|| walk_each(subject, catalog))
 }
 
 fn walk_each<'a>(subject: &Subject, catalog: &'a Catalog) -> (Walker<'a>, Result<()>) {
@@ -35,21 +32,42 @@ fn walk_each<'a>(subject: &Subject, catalog: &'a Catalog) -> (Walker<'a>, Result
     // A row that adds a key must reach the filter, even if `query` never reads its table.
     if let Some(keys_query) = &subject.keys_query {
         let region = walker.resolver.graph.region_in(WHOLE_QUERY);
+        let first = walker.resolver.graph.occurrences.len();
         let columns = walker.text(keys_query, "`keys_query`", region);
+        if grows_only_with_rows(keys_query, subject.dialect) {
+            walker.resolver.graph.only_adding_keys = first..walker.resolver.graph.occurrences.len();
+        }
         if columns.is_complete && columns.list.len() == subject.key.len() {
             for (part, (_, term)) in columns.list.into_iter().enumerate() {
                 term.inspect(|term| walker.resolver.graph.equate(region, *term, Term::Part(part)));
             }
         }
     }
-    let mut outcome = Ok(());
+    let (mut outcome, first) = (Ok(()), walker.resolver.graph.occurrences.len());
     for dependency in &subject.depends_on {
         let added = add_dependency(&mut walker, subject, dependency);
         outcome =
             outcome.and(added.with_context(|| format!("`depends_on` `{}`", dependency.table)));
     }
+    walker.resolver.graph.listed = first..walker.resolver.graph.occurrences.len();
     walker.conditions();
     (walker, outcome)
+}
+
+/// True of inner joins and their unions. With a subquery, an outer join or a count, a row that goes
+/// can add a key, as under `NOT EXISTS`.
+fn grows_only_with_rows(query: &str, dialect: Dialect) -> bool {
+    const OTHERS: &str =
+        "with table left right full except minus group having over limit offset fetch";
+    let (tokens, is_whole) = words(query, dialect);
+    let is_plain = |(at, token): (usize, &Token)| {
+        let follows = |back, words| at >= back && tokens[at - back].is(words);
+        let is_branch =
+            at == 0 || follows(1, "union") || follows(2, "union") && follows(1, "all distinct");
+        let is_other = token.is(OTHERS) || token.is("on") && follows(1, "distinct");
+        !is_other && (is_branch || !token.is("select"))
+    };
+    is_whole && tokens.iter().enumerate().all(is_plain)
 }
 
 fn add_dependency(walker: &mut Walker, subject: &Subject, dependency: &Dependency) -> Result<()> {

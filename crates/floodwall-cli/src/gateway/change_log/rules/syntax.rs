@@ -14,11 +14,9 @@ use sqlparser::{
 use super::mentions::{name_part, written_name};
 use crate::gateway::{
     change_log::catalog::WrittenName,
-    sql::{Dialect, Token},
+    sql::{Dialect, MAX_PARSED_TOKENS, Token},
 };
 
-/// A chain of operators is a tree as deep as it is long, and dropping a tree recurses.
-const MAX_TOKENS: usize = 10_000;
 const AGGREGATES: &str = "any_value array_agg avg bit_and bit_or bit_xor bool_and bool_or count \
     every group_concat json_agg json_arrayagg json_objectagg max min st_collect std stddev \
     stddev_pop stddev_samp string_agg sum var_pop var_samp variance";
@@ -34,7 +32,7 @@ pub const TOO_LARGE: Unfollowed = Unfollowed("is too large to work through");
 
 /// In the tree, each parameter is `$n` for part `n` of the key. `tokens` are all those of `sql`.
 pub fn parse(sql: &str, tokens: &[Token], dialect: Dialect) -> Walked<Query> {
-    if tokens.len() > MAX_TOKENS {
+    if tokens.len() > MAX_PARSED_TOKENS {
         return Err(TOO_LARGE);
     }
     let is_mysql = dialect == Dialect::MySql;

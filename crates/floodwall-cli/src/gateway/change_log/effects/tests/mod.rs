@@ -57,6 +57,7 @@ fn reverse(columns: &[&str]) -> Action {
     Action::Reverse(ReverseQuery {
         select: vec![(0, "r.id".into())],
         from: "review r".into(),
+        tables: vec![name("review")],
         matches: columns.iter().map(|name| (format!("r.shop_{name}"), column(name))).collect(),
     })
 }
@@ -64,7 +65,7 @@ fn reverse(columns: &[&str]) -> Action {
 /// It reads `id` and `name`.
 fn rules(action: Action) -> Option<CacheRules> {
     let columns_read = Some(["id".into(), "name".into()].into());
-    let rules = vec![Rule { table: name("shop"), columns_read, action }];
+    let rules = vec![Rule { table: name("shop"), columns_read, action, ignores_old_row: false }];
     Some(CacheRules { rules, ..CacheRules::default() })
 }
 

@@ -169,3 +169,12 @@ fn merging_keeps_every_key_up_to_a_bound_and_every_cause() {
     other.merge(merged);
     assert_eq!(shown(&other), "Ddl TooManyKeys");
 }
+
+#[test]
+fn a_rule_for_the_filter_alone_needs_no_old_value() {
+    let mut rules = rules(direct(&["name"]));
+    rules.as_mut().unwrap().rules[0].ignores_old_row = true;
+    let followed = followed(&Floodwall::in_memory(), "shop", &[Text]);
+    let cases = [("1,?,?", "1,bob,x", "bob"), ("1,?,?", "", ""), ("", "1,ann,x", "ann")];
+    check(Router::new(&[followed], &[rules], &Catalog::default()), &cases);
+}

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{
     cascades::ForeignKeys,
     session::{Questions, Server, literal},
-    tables::{Described, Storage, describe, quoted, select, table_name},
+    tables::{Described, Storage, describe, select, table_name},
 };
 use crate::gateway::{
     change_log::{
@@ -23,6 +23,8 @@ use crate::gateway::{
 /// The others keep their rows elsewhere, or make them up.
 const LOGGED_ENGINES: [&str; 8] =
     ["InnoDB", "MyISAM", "Aria", "MEMORY", "ROCKSDB", "TokuDB", "ARCHIVE", "CSV"];
+
+pub const HIDDEN_VIEW: &str = "a view on which this user lacks SHOW VIEW";
 
 pub async fn look_up(loads: &Questions, names: &Names) -> Result<Catalog> {
     let resolve = |written| resolve(&loads.server, written);
@@ -53,10 +55,7 @@ pub async fn look_up(loads: &Questions, names: &Names) -> Result<Catalog> {
     let mut relations = BTreeMap::new();
     for (name, table) in &described {
         let kind = match views.get(name).map(String::as_str) {
-            Some("") => RelationKind::Unlogged(format!(
-                "a view whose definition this user may not see (GRANT SHOW VIEW ON {})",
-                quoted(name)
-            )),
+            Some("") => RelationKind::Unlogged(HIDDEN_VIEW.into()),
             Some(select) => RelationKind::View(select.into()),
             None if table.kind == "SEQUENCE" || table.kind == "SYSTEM VIEW" => {
                 RelationKind::Unlogged(format!("a {}", table.kind.to_lowercase()))

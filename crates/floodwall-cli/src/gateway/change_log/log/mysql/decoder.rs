@@ -213,17 +213,18 @@ impl Decoder {
         let number = event.number(6)?;
         let unread = match self.layouts.get(number)? {
             Mapped::Unfollowed => None,
-            Mapped::Unreadable(name) => Some(name),
+            Mapped::Unreadable(name) => Some(vec![name.clone()]),
+            Mapped::Merging => Some(self.layouts.mergeable.clone()),
             Mapped::Readable(layout) => {
                 let read = layout.read(kind, event, |row| match &mut self.xa {
                     Some(held) => held.push(Event::Row(row)),
                     None => self.events.push(Event::Row(row)),
                 });
-                read.is_none().then(|| layout.name())
+                read.is_none().then(|| vec![layout.name().clone()])
             }
         };
-        if let Some(table) = unread {
-            self.doubt(Some(vec![table.clone()]), Cause::UnknownEvent);
+        if unread.is_some() {
+            self.doubt(unread, Cause::UnknownEvent);
         }
         Some(())
     }
@@ -254,7 +255,11 @@ impl Decoder {
             }
             Statement::Harmless => {}
             Statement::Truncate(names) => {
-                let tables = self.followed(|schema, table| is_named(&names, schema, table));
+                let mut tables = self.followed(|schema, table| is_named(&names, schema, table));
+                // It may be a MERGE table, which empties its parts.
+                if !tables.iter().any(|table| self.layouts.mergeable.contains(table)) {
+                    tables.extend_from_slice(&self.layouts.mergeable);
+                }
                 self.doubt(Some(tables), Cause::Truncate);
             }
             Statement::Ddl(names) => {
@@ -319,7 +324,7 @@ impl Decoder {
         };
         self.origin.progress().place = self.place;
         let mark = Mark { origin: self.origin.clone(), commit };
-        self.events.push(Event::Commit { end: self.position(), mark });
+        self.events.push(Event::Commit { mark });
         (self.phase, self.is_compressed) = (Phase::Between, false);
         self.layouts.trim();
     }

@@ -29,6 +29,8 @@ pub enum Mapped {
     Unfollowed,
     Readable(Layout),
     Unreadable(TableName),
+    /// A MERGE table, or one whose engine is hidden. Its rows may be those of any MyISAM table.
+    Merging,
 }
 
 struct Numbered {
@@ -40,6 +42,8 @@ struct Numbered {
 pub struct Layouts {
     loads: Questions,
     followed: BTreeSet<TableName>,
+    /// The followed MyISAM tables. A write through a MERGE table is logged under that one's name.
+    pub mergeable: Vec<TableName>,
     calls_stored_function: bool,
     by_number: HashMap<usize, Numbered>,
     last_read: HashMap<TableName, Option<Described>>,
@@ -53,6 +57,7 @@ impl Layouts {
         Self {
             loads,
             followed: BTreeSet::new(),
+            mergeable: Vec::new(),
             calls_stored_function: false,
             by_number: HashMap::new(),
             last_read: HashMap::new(),
@@ -69,10 +74,13 @@ impl Layouts {
             catalog.functions.values().any(|function| matches!(function, Function::Opaque(_)));
         self.last_read.retain(|table, _| followed.contains(table));
         self.followed = followed;
+        let myisam = catalog.relations.iter().filter(|(_, it)| it.revision.ends_with(" MyISAM"));
+        self.mergeable = myisam.map(|(name, _)| name.clone()).collect();
         // The statement that is being read needs its numbers still.
         for Numbered { map, table, expires } in self.by_number.values_mut() {
             let name = TableMap::read(map).map(|map| name_of(&self.loads, &map));
             match (name.filter(|name| self.followed.contains(name)), &table) {
+                (_, Mapped::Merging) => {}
                 (None, _) => *table = Mapped::Unfollowed,
                 (Some(name), Mapped::Unfollowed) => *table = Mapped::Unreadable(name),
                 _ => {}
@@ -117,16 +125,23 @@ impl Layouts {
             return Some(());
         }
         let name = name_of(&self.loads, &map);
-        let table = if self.followed.contains(&name) {
-            let described = self.describe(&name).await;
+        let (is_followed, may_merge) = (self.followed.contains(&name), !self.mergeable.is_empty());
+        let described = if is_followed || may_merge { self.describe(&name).await } else { None };
+        self.reading = None;
+        let engine = described.iter().flatten().map(|table| &table.engine).next();
+        let is_merging = may_merge && engine.is_none_or(|it| it.eq_ignore_ascii_case("MRG_MyISAM"));
+        // The user sees the engine of a followed table, unless it is only a cascade's parent.
+        let table = if is_merging && (engine.is_some() || !is_followed) {
+            Mapped::Merging
+        } else if is_followed {
             let layout =
                 described.and_then(|table| Layout::new(name.clone(), &map, table.as_ref()));
             layout.map_or(Mapped::Unreadable(name), Mapped::Readable)
         } else {
-            self.reading = None;
             Mapped::Unfollowed
         };
-        let expires = matches!(table, Mapped::Unreadable(_)).then(|| Instant::now() + RETRY_AFTER);
+        let expires = matches!(table, Mapped::Unreadable(_) | Mapped::Merging)
+            .then(|| Instant::now() + RETRY_AFTER);
         self.by_number.insert(map.id, Numbered { map: event.into(), table, expires });
         Some(())
     }
@@ -136,14 +151,15 @@ impl Layouts {
             let (loads, name) = (self.loads.clone(), name.clone());
             async move { Ok(describe(&loads, &[name.clone()].into()).await?.remove(&name)) }.boxed()
         });
-        let described = reading.await;
-        self.reading = None;
-        let described = described
+        let described = reading
+            .await
             .inspect_err(
                 |error| tracing::warn!(table = %name, "cannot read a table's columns: {error:#}"),
             )
             .ok()?;
-        if self.last_read.insert(name.clone(), described.clone()).as_ref() != Some(&described) {
+        if self.followed.contains(name)
+            && self.last_read.insert(name.clone(), described.clone()).as_ref() != Some(&described)
+        {
             self.doubted_until = Some(Instant::now());
         }
         Some(described)

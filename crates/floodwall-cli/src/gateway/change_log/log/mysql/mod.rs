@@ -97,7 +97,10 @@ impl MySqlLog {
         self.loads.hang_up().await;
     }
 
-    async fn may_read(&self, log: &Questions) -> Result<bool> {
+    async fn may_read(&self, log: &Questions, variables: &Variables) -> Result<bool> {
+        if !variables.is_on("log_bin") {
+            return requirements::has_rights(log).await;
+        }
         let tried = async {
             place::status(log).await?;
             if !self.may_read.load(Ordering::Relaxed) {
@@ -142,8 +145,8 @@ impl MySqlLog {
         from: Option<&Position>,
     ) -> Result<Attached<Binlog, Mark>> {
         let (log, loads) = self.sessions().await?;
-        if let Some(Unmet { problem, fix, .. }) = requirements::other_server(&log, &loads) {
-            bail!("{problem} {fix}");
+        if let Some(Unmet { problem, .. }) = requirements::other_server(&log, &loads) {
+            bail!("{problem}. Run `floodwall check` for the fix");
         }
         let variables = Variables::read(&log).await?;
         let head = place::head(&log).await?;
@@ -193,10 +196,11 @@ impl Log for MySqlLog {
         }
         unmet.extend(requirements::settings(&log, &variables));
         unmet.extend(requirements::hidden_keys(&loads, catalog).await?);
+        unmet.extend(requirements::hidden_views(&loads, catalog).await?);
         if let Some(too_few) = requirements::connections(&log, &loads).await? {
             unmet.push(too_few);
             self.hang_up().await;
-        } else if variables.is_on("log_bin") && !self.may_read(&log).await? {
+        } else if !self.may_read(&log, &variables).await? {
             unmet.push(requirements::rights(&log).await?);
             self.hang_up().await;
         }

@@ -6,8 +6,9 @@ use anyhow::Result;
 
 use super::{
     cascades::definition,
+    catalog::HIDDEN_VIEW,
     place,
-    session::{Questions, is_denied, literal},
+    session::{Questions, error_code, is_denied, literal},
     tables::{quoted, table_name},
     variables::Variables,
 };
@@ -18,6 +19,8 @@ use crate::gateway::change_log::{
 
 /// The stream, questions about the log, questions about the catalog, and one for loads.
 const CONNECTIONS: u64 = 4;
+/// The error of a server that runs with `skip_grant_tables`.
+const CHECKS_NO_GRANTS: u16 = 1290;
 
 fn required(problem: impl Into<String>, fix: impl Into<String>) -> Unmet {
     Unmet { problem: problem.into(), fix: fix.into(), is_required: true }
@@ -60,6 +63,20 @@ pub fn other_server(log: &Questions, loads: &Questions) -> Option<Unmet> {
 pub async fn rights(log: &Questions) -> Result<Unmet> {
     let grant = "GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.*";
     Ok(required("the user may not read the binlog", format!("{grant} TO {};", account(log).await?)))
+}
+
+/// For a server with no binlog, where reading it cannot be tried.
+pub async fn has_rights(log: &Questions) -> Result<bool> {
+    let grants = match log.rows("SHOW GRANTS").await {
+        Err(error) if error_code(&error) == Some(CHECKS_NO_GRANTS) => return Ok(true),
+        grants => grants?,
+    };
+    let global =
+        grants.iter().filter_map(|row| Some(row.text(0).split_once(" ON *.* ")?.0.to_owned()));
+    let global = String::from_iter(global);
+    let has = |names: &[&str]| names.iter().any(|name| global.contains(name));
+    Ok(has(&["ALL PRIVILEGES"])
+        || has(&["REPLICATION SLAVE"]) && has(&["REPLICATION CLIENT", "BINLOG MONITOR", "SUPER"]))
 }
 
 /// The settings that leave commits out of the binlog altogether.
@@ -173,6 +190,20 @@ pub async fn hidden_keys(loads: &Questions, catalog: &Catalog) -> Result<Vec<Unm
             unmet.push(required(
                 format!("the user may not see the foreign keys of {name}, whose cascades the binlog lacks"),
                 format!("GRANT REFERENCES ON {} TO {};", quoted(name), account(loads).await?),
+            ));
+        }
+    }
+    Ok(unmet)
+}
+
+/// Not required, since `depends_on` can stand in for a view's definition.
+pub async fn hidden_views(loads: &Questions, catalog: &Catalog) -> Result<Vec<Unmet>> {
+    let mut unmet = Vec::new();
+    for (name, relation) in &catalog.relations {
+        if matches!(&relation.kind, RelationKind::Unlogged(what) if what == HIDDEN_VIEW) {
+            unmet.push(advised(
+                format!("the user may not see which tables the view {name} reads"),
+                format!("GRANT SHOW VIEW ON {} TO {};", quoted(name), account(loads).await?),
             ));
         }
     }

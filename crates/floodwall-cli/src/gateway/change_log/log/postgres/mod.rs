@@ -122,7 +122,12 @@ impl PostgresLog {
         let tables: Vec<_> = tables.map(|(name, _)| name).collect();
         let facts = self.facts_of(tables, session).await?;
         let mut unmet = setup.unmet(&self.target, is_streaming).await?;
-        unmet.extend(publication::unmet(&facts, &self.settings.publication, setup.version));
+        unmet.extend(publication::unmet(
+            &facts,
+            &self.settings.publication,
+            &setup.database,
+            setup.version,
+        ));
         Ok(unmet)
     }
 }

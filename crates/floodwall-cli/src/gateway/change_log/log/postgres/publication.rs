@@ -14,13 +14,13 @@ const IDENTITY_NOTE: &str = "-- Each ALTER TABLE takes a brief ACCESS EXCLUSIVE 
 const GENERATED_NOTE: &str = "-- From PostgreSQL 18 on, as after an upgrade, updates of this table \
     fail unless each of its\n-- publications has publish_generated_columns = stored.\n";
 const PUBLICATION_NOTE: &str =
-    "-- As the tables' owner. Its SHARE UPDATE EXCLUSIVE locks block no read or write.\n";
+    "as the tables' owner.\n-- Its SHARE UPDATE EXCLUSIVE locks block no read or write.\n";
 /// From this version on, a table cannot be updated if its identity has a generated column that one
 /// of its publications leaves out.
 const CHECKS_GENERATED_COLUMNS: u32 = 18;
 
 /// `facts` are those of the followed tables.
-pub fn unmet(facts: &Facts, name: &str, version: u32) -> Option<Unmet> {
+pub fn unmet(facts: &Facts, name: &str, database: &str, version: u32) -> Option<Unmet> {
     let roots = facts.resolved().flatten();
     let leaves: BTreeMap<_, _> = (roots.flat_map(|root| facts.family(root)))
         .filter(|part| part.holds_rows())
@@ -28,17 +28,18 @@ pub fn unmet(facts: &Facts, name: &str, version: u32) -> Option<Unmet> {
         .collect();
     let leaves: Vec<_> = leaves.into_values().collect();
     let is_strict = version >= CHECKS_GENERATED_COLUMNS;
+    let note = format!("-- In the database {database:?}, {PUBLICATION_NOTE}");
     let create = |name: &str| {
         let (identities, tables) = publish(facts, &leaves);
         let tables = if tables.is_empty() { tables } else { format!(" FOR TABLE {tables}") };
         let options = if is_strict { " WITH (publish_generated_columns = stored)" } else { "" };
         let name = escape_identifier(name);
-        format!("{identities}{PUBLICATION_NOTE}CREATE PUBLICATION {name}{tables}{options};")
+        format!("{identities}{note}CREATE PUBLICATION {name}{tables}{options};")
     };
     let required = |problem, fix| Some(Unmet { problem, fix, is_required: true });
     let Some(publication) = &facts.publication else {
-        return unpublishable(&leaves)
-            .or_else(|| required(format!("there is no publication `{name}`"), create(name)));
+        let problem = format!("there is no publication `{name}` in the database `{database}`");
+        return unpublishable(&leaves).or_else(|| required(problem, create(name)));
     };
     // In a publication of all tables, which has no other entries, an entry is an exception.
     let is_missing =
@@ -74,7 +75,7 @@ pub fn unmet(facts: &Facts, name: &str, version: u32) -> Option<Unmet> {
     let quoted = escape_identifier(name);
     unpublishable(&missing).or(required(
         format!("the publication `{name}` lacks {}", tables.replace("ONLY ", "")),
-        format!("{identities}{PUBLICATION_NOTE}ALTER PUBLICATION {quoted} ADD TABLE {tables};"),
+        format!("{identities}{note}ALTER PUBLICATION {quoted} ADD TABLE {tables};"),
     ))
 }
 

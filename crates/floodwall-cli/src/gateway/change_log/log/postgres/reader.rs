@@ -107,7 +107,7 @@ impl Reader {
             }
             (Message::Commit { end }, Some(xid)) => {
                 let mark = Mark::commit(self.source.clone(), end, xid);
-                self.events.push(Event::Commit { end: self.position(end), mark });
+                self.events.push(Event::Commit { mark });
                 self.xid = None;
                 self.advance(end);
             }

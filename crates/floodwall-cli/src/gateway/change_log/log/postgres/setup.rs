@@ -17,6 +17,7 @@ use crate::gateway::{
 };
 
 const RESTART: &str = "-- Then restart the server.";
+const AS_SUPERUSER: &str = "-- As a superuser.";
 const SYNTAX_ERROR: &str = "42601";
 pub const USE_THE_PRIMARY: &str = "-- Set `url` in change_log to the primary of the database that \
     loads read, with no pooler between.";
@@ -29,6 +30,7 @@ pub struct Setup {
     wal_level: String,
     would_be_synchronous: bool,
     role: String,
+    pub database: String,
     may_replicate: bool,
     is_rds: bool,
     slots: Capacity,
@@ -47,6 +49,7 @@ impl Setup {
                 current_setting('server_version_num')::int % 10000 AS minor_version,
                 pg_is_in_recovery() AS is_replica, current_setting('wal_level') AS wal_level,
                 {WOULD_BE_SYNCHRONOUS} AS would_be_synchronous, quote_ident(rolname) AS role,
+                current_database() AS database,
                 rolsuper OR rolreplication OR coalesce(
                     pg_has_role(oid, to_regrole('rds_replication'), 'USAGE'), false) AS may_replicate,
                 to_regrole('rds_replication') IS NOT NULL AS is_rds,
@@ -70,8 +73,8 @@ impl Setup {
         let mut unmet = Vec::from_iter(wrong_old_values(self.version, self.minor_version));
         if !self.is_logical() {
             let fix = match self.is_rds {
-                true => "-- Set rds.logical_replication to 1 in the parameter group.",
-                false => "ALTER SYSTEM SET wal_level = logical;",
+                true => "-- Set rds.logical_replication to 1 in the parameter group.".into(),
+                false => format!("{AS_SUPERUSER}\nALTER SYSTEM SET wal_level = logical;"),
             };
             let problem = format!("wal_level is `{}`, not `logical`", self.wal_level);
             unmet.push(required(problem, format!("{fix}\n{RESTART}")));
@@ -87,7 +90,7 @@ impl Setup {
             unmet.push(Unmet {
                 problem: format!("{setting} is {most}, and none is free"),
                 fix: format!(
-                    "-- On each replica first, since one stops if its limit is the lower.\n\
+                    "{AS_SUPERUSER} On each replica first, since one stops if its limit is the lower.\n\
                      ALTER SYSTEM SET {setting} = {};\n{RESTART}",
                     used + 4
                 ),
@@ -97,7 +100,7 @@ impl Setup {
         if !self.may_replicate {
             let fix = match self.is_rds {
                 true => format!("GRANT rds_replication TO {};", self.role),
-                false => format!("ALTER ROLE {} REPLICATION;", self.role),
+                false => format!("{AS_SUPERUSER}\nALTER ROLE {} REPLICATION;", self.role),
             };
             let note = "-- The role can then read the changes of every table. To keep that from \
                         loads, give change_log a `url` with a role of its own.";

@@ -73,6 +73,7 @@ fn depends_on_gives_a_key_or_a_clear() {
         ] {
             let found = schema.rules(&depending(origin.clone(), table, key)).unwrap();
             assert_eq!(outline(&found), expected);
+            assert_eq!(found.warnings.len(), usize::from(key == ["name"]), "{:?}", found.warnings);
             assert!(found.rules.iter().all(|rule| rule.columns_read.is_none()));
         }
         for (table, key, expected) in [
@@ -163,10 +164,10 @@ fn what_costs_freshness_or_speed_is_warned_of() {
     schema.table("product").indexes = vec![vec!["id".into(), "shop_id".into()]];
     schema.relation("product").columns[1..].iter_mut().for_each(|it| it.has_old_value = false);
     let found = schema.of(&format!("{query} AND NOW() > current_date AND 'random()' > ''"));
-    let starts =
-        ["app.product has no index on (shop_id)", "current_date", "now()", "the log lacks"];
+    let starts = ["app.product has no index on (shop_id)", "current_date", "now()"];
     assert_eq!(found.warnings.len(), starts.len(), "{:?}", found.warnings);
     assert!(found.warnings.iter().zip(starts).all(|(warning, start)| warning.starts_with(start)));
+    assert!(found.warnings[0].ends_with(r#"CONCURRENTLY ON "app"."product" ("shop_id");"#));
     assert_eq!(found.missing_old_values, [(name("product"), ["price".into()].into())].into());
 }
 
@@ -179,4 +180,29 @@ fn nothing_is_refused_on_sqlite() {
     assert_eq!(names(&subject, &Catalog::default()), Default::default());
     assert_eq!(groups(&subject).len(), 0);
     assert_eq!(schema.rules(&subject).unwrap(), CacheRules::default());
+}
+
+#[test]
+fn a_keys_query_needs_old_rows_only_if_one_can_add_a_key_by_going() {
+    let mut schema = Schema::new(Postgres);
+    schema.add_view("idle", "id", "SELECT id FROM shop EXCEPT SELECT shop_id FROM stock");
+    for (keys_query, ignores) in [
+        ("SELECT DISTINCT shop_id FROM stock UNION ALL SELECT id FROM shop", true),
+        ("SELECT s.id FROM shop s JOIN stock ON shop_id = s.id WHERE amount > 0", true),
+        (
+            "SELECT id FROM shop s WHERE NOT EXISTS (SELECT 1 FROM stock WHERE shop_id = s.id)",
+            false,
+        ),
+        ("SELECT id FROM shop LEFT JOIN stock ON shop_id = id WHERE amount IS NULL", false),
+        ("SELECT shop_id FROM stock GROUP BY shop_id HAVING count(*) < 3", false),
+        ("SELECT id FROM idle", false),
+    ] {
+        let subject =
+            Subject { keys_query: Some(keys_query.into()), ..schema.subject("SELECT $1") };
+        let rules = schema.rules(&subject).unwrap().rules;
+        assert!(rules.iter().all(|rule| rule.ignores_old_row == ignores), "{keys_query}");
+    }
+    let query = schema.subject("SELECT 1 FROM shop WHERE id = $1");
+    let subject = Subject { keys_query: Some("SELECT id FROM shop".into()), ..query };
+    assert!(!schema.rules(&subject).unwrap().rules[0].ignores_old_row);
 }

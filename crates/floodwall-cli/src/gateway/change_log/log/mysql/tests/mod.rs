@@ -116,12 +116,10 @@ impl<'a> Reading<'a> {
                             names.map_or("*".into(), |it| it.join(" "))
                         ));
                     }
-                    Event::Commit { end, .. } => {
-                        assert!(end.reaches(&self.position), "{end:?} {:?}", self.position);
-                        (self.position, committed) = (end, changes.len());
-                    }
+                    Event::Commit { .. } => committed = changes.len(),
                     Event::CaughtUp { position, as_of } => {
                         assert_eq!(committed, changes.len(), "{changes:?} has no commit");
+                        assert!(position.reaches(&self.position), "{position:?}");
                         self.position = position;
                         if as_of > now {
                             return changes;

@@ -58,8 +58,18 @@ async fn running_each_fix_is_enough_to_follow_the_log() {
 async fn a_server_with_no_binlog_is_told_how_to_keep_one() {
     let server = MariaDb::start();
     let log = log_of(&server.url(), &server.url());
-    let fixes = fixes(&log, &Catalog::default(), true).await;
-    assert!(fixes.len() == 1 && fixes[0].contains("log_bin = binlog"), "{fixes:?}");
+    let found = fixes(&log, &Catalog::default(), true).await;
+    assert!(found.len() == 1 && found[0].contains("log_bin = binlog"), "{found:?}");
+
+    let server = MariaDb::start_with_binlog(&["--skip-log-bin"]);
+    server.execute("CREATE VIEW v AS SELECT 1; CREATE USER reader; GRANT SELECT ON v TO reader");
+    let url = url_as("reader", &server);
+    let log = log_of(&url, &url);
+    let catalog = look_up(&log, "v").await;
+    let advice = fixes(&log, &catalog, false).await;
+    assert_eq!(advice, ["GRANT SHOW VIEW ON `test`.`v` TO 'reader'@'%';"]);
+    server.execute(&fixes(&log, &catalog, true).await[1]);
+    assert_eq!(fixes(&log, &catalog, true).await, found);
 }
 
 #[tokio::test]

@@ -33,7 +33,12 @@ async fn statements_put_in_doubt_what_they_can_change() {
         ("CREATE TABLE review (shop int, FOREIGN KEY (shop) REFERENCES shop (id))", &["Ddl()"]),
         ("DROP TABLE review; ALTER TABLE other ADD shop int", &["Ddl()", "Ddl()"]),
         ("CREATE TABLE copy SELECT * FROM shop", &["Ddl()"]),
-        ("TRUNCATE far.shop; USE far; TRUNCATE shop", &["Truncate()", "Truncate()"]),
+        ("TRUNCATE far.shop; USE far; TRUNCATE shop", &["Truncate(old)", "Truncate(old)"]),
+        (
+            "CREATE TABLE merged (id int) ENGINE = MERGE UNION = (old) INSERT_METHOD = LAST",
+            &["Ddl()"],
+        ),
+        ("INSERT INTO merged VALUES (2)", &["UnknownEvent(old)"]),
         ("USE far; /* why */ TRUNCATE TABLE `test` . `old`", &["Truncate(old)"]),
         ("/*!40000 ALTER TABLE shop COMMENT 'it''s (' */", &["Ddl(shop)"]),
         ("SET binlog_format = STATEMENT; UPDATE other SET id = 2", &["UnknownEvent(*)"]),

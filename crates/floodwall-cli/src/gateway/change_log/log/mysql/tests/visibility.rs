@@ -22,7 +22,7 @@ fn release_commits(server: &MariaDb) {
 async fn next_mark(reading: &mut Reading<'_>) -> Mark {
     loop {
         for event in reading.next().await.unwrap() {
-            if let Event::Commit { mark, .. } = event {
+            if let Event::Commit { mark } = event {
                 return mark;
             }
         }

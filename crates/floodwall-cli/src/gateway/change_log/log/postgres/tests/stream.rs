@@ -5,7 +5,7 @@ use super::*;
 async fn next_mark(stream: &mut PostgresStream) -> Mark {
     loop {
         for event in stream.next().await.unwrap() {
-            if let Event::Commit { mark, .. } = event {
+            if let Event::Commit { mark } = event {
                 return mark;
             }
         }
