@@ -162,6 +162,9 @@ fn a_gateway_that_is_paused_or_killed_leaves_no_slot() {
     let gateway = start(&postgres.url(), &postgres.url(), "1h");
     until(&postgres, SLOTS, "1");
     assert_eq!(gateway.admin("GET", "/readyz").status, 503);
+    wait_until("it says why", || {
+        gateway.admin("GET", "/readyz").text().contains("write transaction")
+    });
     gateway.signal("-KILL");
     until(&postgres, SLOTS, "0");
     writer.wait().unwrap();

@@ -91,7 +91,7 @@ fn a_gateway_is_ready_once_the_sql_that_check_prints_is_run_and_then_reports_its
 
     let advice = gateway.config.run("check", &[]).unwrap_err();
     assert!(!advice.contains("lacks the old value"), "{advice}");
-    let sql = advice.lines().filter(|line| line.starts_with("    ") && line.contains(';'));
+    let sql = advice.lines().filter(|line| line.starts_with("    ") && line.ends_with(';'));
     postgres.execute(&sql.collect::<Vec<_>>().join("\n"));
     gateway.wait_until_ready();
     let said = gateway.config.run("check", &[]).unwrap();
