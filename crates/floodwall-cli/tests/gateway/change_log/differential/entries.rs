@@ -127,9 +127,13 @@ impl<'a> Entries<'a> {
         let statements = each_entry(&self.shapes).map(|(shape, key)| shape.case.statement(key));
         let answers = answers(statements, |script| self.database.read(script));
         let (mut client, mut differences) = (Client::connect(self.gateway.port), String::new());
-        for (index, (shape, key)) in each_entry(&self.shapes).enumerate() {
+        // Sent together, since on a busy machine each round trip waits for the scheduler.
+        for (shape, key) in each_entry(&self.shapes) {
+            client.send("GET", &shape.case.path(key), ONLY_IF_CACHED);
+        }
+        let cached: Vec<_> = answers.iter().map(|_| client.receive()).collect();
+        for (index, ((shape, key), mut reply)) in each_entry(&self.shapes).zip(cached).enumerate() {
             let (path, printed) = (shape.case.path(key), &answers[index]);
-            let mut reply = client.request("GET", &path, ONLY_IF_CACHED);
             self.compared += 1;
             if reply.status != 504 {
                 self.cached += 1;
