@@ -19,6 +19,7 @@ use crate::{
 
 /// Nothing expires during a run, so only the change log can make an entry load again.
 const LIFETIMES: &str = "ttl = '1d'\nabsent_ttl = '1d'";
+const PATIENCE: &str = "redis_timeout = '5s'\noutage_ttl = '10s'";
 const ONLY_IF_CACHED: &[&str] = &["Cache-Control: only-if-cached"];
 
 struct Shape {
@@ -74,10 +75,13 @@ impl<'a> Entries<'a> {
             Shape { case: case.unwrap(), settings: block.second_part }
         });
         let shapes: Vec<_> = shapes.collect();
-        let shared =
-            redis.iter().map(|r| format!("[redis]\nurl = '{}'\nnamespace = 'a'\n", r.url()));
+        let shared = redis
+            .iter()
+            .map(|r| format!("[redis]\nurl = '{}'\nnamespace = 'a'\n{PATIENCE}\n", r.url()));
+        // A short `max_lag` could hide a missed commit, and has a starved listener clear.
+        let setting = if change_log { "{ max_lag = '1h' }" } else { "false" };
         let gateway = Gateway::start(&format!(
-            "{}[database]\nurl = '{}'\nchange_log = {change_log}\n{}",
+            "{}[database]\nurl = '{}'\nchange_log = {setting}\n{}",
             shared.collect::<String>(),
             database.url(),
             shapes.iter().map(Shape::cache).collect::<String>(),

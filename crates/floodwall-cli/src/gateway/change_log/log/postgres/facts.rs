@@ -1,7 +1,8 @@
 //! What the system catalogs say of some names, in one snapshot and with no lock on a table.
 //!
 //! A catalog row's `xmin` moves with each DDL that touches it, even if a second one undoes the
-//! first. `VACUUM` and `ANALYZE` write in place, and leave it alone.
+//! first. `VACUUM` and `ANALYZE` write in place, and leave it alone. A partition, policy or role
+//! membership that came and went leaves no row, so only the server's count of deletions shows it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -93,7 +94,11 @@ ARRAY(SELECT json_build_object(
     'revision', concat_ws(' ', c.oid, c.xmin, relfilenode, n.xmin,
         ARRAY(SELECT xmin FROM pg_inherits WHERE inhrelid = c.oid
             ORDER BY inhseqno),
-        CASE WHEN relrowsecurity THEN row_security_active(c.oid) END,
+        CASE WHEN relhassubclass OR relkind = 'p'
+            THEN pg_stat_get_tuples_deleted('pg_inherits'::regclass) END,
+        CASE WHEN relrowsecurity THEN concat_ws(' ', row_security_active(c.oid),
+            pg_stat_get_tuples_deleted('pg_policy'::regclass),
+            pg_stat_get_tuples_deleted('pg_auth_members'::regclass)) END,
         CASE WHEN relrowsecurity THEN ARRAY(
             SELECT concat(xmin, ARRAY(SELECT role = 0 OR pg_has_role(nullif(role, 0), 'USAGE')
                 FROM unnest(polroles) role))

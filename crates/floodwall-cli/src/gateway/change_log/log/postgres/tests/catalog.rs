@@ -133,6 +133,26 @@ async fn a_revision_moves_with_ddl_and_not_with_upkeep() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_partition_or_policy_that_comes_and_goes_moves_the_revision() {
+    let postgres = Postgres::start();
+    postgres.execute(
+        "CREATE TABLE t (id int) PARTITION BY LIST (id); CREATE TABLE two (id int);
+        CREATE TABLE one PARTITION OF t FOR VALUES IN (1); ALTER TABLE t ENABLE ROW LEVEL SECURITY;
+        CREATE ROLE staff; CREATE ROLE visitor",
+    );
+    let log = log_of(&postgres);
+    for ddl in [
+        "ALTER TABLE t ATTACH PARTITION two FOR VALUES IN (2); ALTER TABLE t DETACH PARTITION two",
+        "CREATE POLICY p ON t USING (true); DROP POLICY p ON t",
+        "GRANT staff TO visitor; REVOKE staff FROM visitor",
+    ] {
+        let before = relation(&log, "t").await;
+        postgres.execute(ddl);
+        testbed::eventually(ddl, async || relation(&log, "t").await != before).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_look_up_does_not_wait_for_a_migration() {
     let postgres = server(&format!(
         "{SHOP} CREATE VIEW shown AS SELECT name FROM shop;
