@@ -25,6 +25,8 @@ enum Survey {
 impl Filter {
     pub(super) async fn keep_built(self: Arc<Self>) {
         let (cache, mut failures, mut pace) = (&self.cache, 0, Pace::default());
+        // A feed may begin with a clear, which would waste the scan.
+        cache.lag.feed_started().await;
         loop {
             let started = cache.now();
             let outcome = self.maintain(&mut pace).await;

@@ -1,17 +1,23 @@
 //! `max_lag`: how far whoever invalidates a cache has come, and what that leaves of a value's life.
 
-use crate::{clock::Micros, entry::Times};
+use crate::{
+    clock::{Micros, duration},
+    entry::Times,
+};
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 pub(crate) struct Lag {
     max: Option<Micros>,
     /// `max_lag` after the latest `caught_up`. No task moves it, so it passes even in a pause.
     covered_until: AtomicI64,
+    first_caught_up: CancellationToken,
 }
 
 impl Lag {
     pub fn new(max: Option<Micros>) -> Self {
-        Self { max, covered_until: Micros::MIN.into() }
+        Self { max, covered_until: Micros::MIN.into(), first_caught_up: CancellationToken::new() }
     }
 
     #[inline]
@@ -21,6 +27,14 @@ impl Lag {
 
     pub fn caught_up(&self, as_of: Micros) {
         self.max.inspect(|max| _ = self.covered_until.fetch_max(as_of + max, Relaxed));
+        self.first_caught_up.cancel();
+    }
+
+    /// Ends at the first `caught_up`, or after `max_lag` without one.
+    pub async fn feed_started(&self) {
+        if let Some(max) = self.max {
+            let _ = timeout(duration(max), self.first_caught_up.cancelled()).await;
+        }
     }
 
     /// Until when even the oldest value can be fresh.

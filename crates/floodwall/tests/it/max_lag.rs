@@ -120,6 +120,19 @@ async fn the_filter_says_maybe_while_the_feed_is_behind() {
     assert_eq!(scans.loads(), 1);
 }
 
+#[tokio::test(start_paused = true)]
+async fn the_filter_is_built_after_the_clear_with_which_a_feed_begins() {
+    let (db, scans) = (Db::default(), Db::default());
+    let shops = db.with_filter(followed(&Floodwall::in_memory(), secs(10)), tight(), 100, &scans);
+    let began = tokio::time::Instant::now();
+    tokio::time::sleep(secs(1)).await;
+    shops.clear().await.unwrap();
+    catch_up(&shops);
+    shops.filter_built().await;
+    assert!(is_filtered(&shops, -1).await && began.elapsed() < secs(2));
+    assert_eq!(scans.loads(), 1);
+}
+
 async fn another_process_serves_an_old_entry_only_while_it_is_caught_up(site: Site) {
     let db = Db::default();
     let writer = db.behind(followed(&site.process().await, ms(200)));
