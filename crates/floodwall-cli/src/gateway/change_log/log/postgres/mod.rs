@@ -28,7 +28,7 @@ use self::{
     session::Session,
     setup::{Setup, USE_THE_PRIMARY, required},
     stream::PostgresStream,
-    visibility::{Mark, VIEWPOINT, Viewpoint},
+    visibility::{GLANCE, Glance, Mark, VIEWPOINT, Viewpoint},
 };
 use super::interface::{Attached, Log, LogSettings, Unmet};
 use crate::gateway::{
@@ -52,6 +52,7 @@ pub struct PostgresLog {
     facts: Question<Facts>,
     definitions: Definitions,
     loads: Arc<Question<Viewpoint>>,
+    glance: Question<Glance>,
     /// The second connection of the stream, while there is one.
     side: Mutex<Weak<Session>>,
 }
@@ -67,6 +68,7 @@ impl PostgresLog {
             facts: Question::new(database, FACTS)?,
             definitions: Definitions::new(database)?,
             loads: Arc::new(Question::new(database, VIEWPOINT)?),
+            glance: Question::new(database, GLANCE)?,
             side: Mutex::default(),
         })
     }
@@ -181,6 +183,9 @@ impl Log for PostgresLog {
     }
 
     async fn are_visible(&self, marks: &[&Mark]) -> Result<Vec<bool>> {
+        if let Some(answers) = self.glance.ask(None).await?.sees_each(marks) {
+            return Ok(answers);
+        }
         let viewpoint = self.loads.ask(None).await?;
         marks.iter().map(|mark| viewpoint.sees(mark)).collect()
     }

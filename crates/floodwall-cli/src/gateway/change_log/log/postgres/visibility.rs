@@ -29,6 +29,34 @@ pub const VIEWPOINT: &str = "SELECT
     (age('3'::xid)::bigint + 3) & 4294967295 AS next_xid
     FROM pg_current_snapshot() snapshot";
 
+/// Asked after every commit, so it reads no control file and has little to plan.
+pub const GLANCE: &str = "SELECT current_database() AS database,
+    extract(epoch FROM pg_postmaster_start_time())::numeric::text AS started,
+    pg_current_snapshot()::text AS snapshot";
+
+/// Enough of a [`Viewpoint`] if it comes from the log's own server.
+#[derive(Deserialize)]
+pub struct Glance {
+    database: String,
+    started: String,
+    /// As `10:20:10,14`: the oldest running, the one after the last ended, and those running.
+    snapshot: String,
+}
+
+impl Glance {
+    /// `None` if another server answered, such as a replica.
+    pub fn sees_each(&self, marks: &[&Mark]) -> Option<Vec<bool>> {
+        let ids = self.snapshot.split([':', ',']).filter(|id| !id.is_empty()).map(str::parse);
+        let ids: Vec<u64> = ids.collect::<Result<_, _>>().ok()?;
+        let [_, after_last_ended, running @ ..] = &ids[..] else { return None };
+        let sees = |mark: &&Mark| {
+            (mark.source.started == self.started && mark.source.database == self.database)
+                .then(|| mark.has_ended(*after_last_ended, running))
+        };
+        marks.iter().map(sees).collect()
+    }
+}
+
 /// Which server answered, and what a query there sees.
 #[derive(Debug, Default, Deserialize)]
 pub struct Viewpoint {
@@ -58,6 +86,14 @@ pub struct Mark {
 impl Mark {
     pub fn commit(source: Arc<Viewpoint>, end: Lsn, xid: u32) -> Self {
         Self { source, end, transactions: smallvec![xid], has_open_writes: false }
+    }
+
+    /// By a primary's snapshot.
+    fn has_ended(&self, after_last_ended: u64, running: &[u64]) -> bool {
+        self.transactions.iter().all(|&xid| {
+            precedes(xid, after_last_ended as u32)
+                && running.iter().all(|&running| running as u32 != xid)
+        })
     }
 
     /// Stands for all that is logged by now, and for the open writes to published tables: a write
@@ -131,10 +167,7 @@ impl Viewpoint {
                 let has_ended = |&xid| precedes(xid, self.oldest_running as u32);
                 replayed >= mark.end && (!mark.has_open_writes || transactions.all(has_ended))
             }
-            None => transactions.all(|&xid| {
-                precedes(xid, self.after_last_ended as u32)
-                    && self.running.iter().all(|&running| running as u32 != xid)
-            }),
+            None => mark.has_ended(self.after_last_ended, &self.running),
         })
     }
 }
@@ -160,5 +193,18 @@ mod tests {
         let sees = |xid| viewpoint.sees(&Mark::commit(Arc::default(), 0, xid)).unwrap();
         let ids = [u32::MAX - 2, u32::MAX - 1, u32::MAX, 3, 4, 5];
         assert_eq!(ids.map(sees), [true, false, true, false, true, false]);
+    }
+
+    #[test]
+    fn a_glance_answers_only_for_the_logs_own_server() {
+        let source = Arc::new(Viewpoint { started: "1.5".into(), ..Viewpoint::default() });
+        let marks = [9, 10, 12, 14, 20].map(|xid| Mark::commit(source.clone(), 0, xid));
+        let sees = |started: &str, snapshot: &str| {
+            Glance { database: String::new(), started: started.into(), snapshot: snapshot.into() }
+                .sees_each(&marks.each_ref())
+        };
+        assert_eq!(sees("1.5", "10:20:10,14").unwrap(), [true, false, true, false, false]);
+        assert_eq!(sees("1.5", "14:14:").unwrap(), [true, true, true, false, false]);
+        assert_eq!(sees("2.5", "21:21:"), None);
     }
 }
