@@ -45,8 +45,12 @@ fn the_manuals_full_example_has_every_library_setting() {
     let names = settings.lines().flat_map(|line| line.strip_prefix("| `")?.split('`').next());
     let missing: Vec<_> =
         names.filter(|name| !REFERENCE.contains(&format!("\n{name} = "))).collect();
-    // The former version and the codec are fixed, `redis` is a table, credentials are a callback, and the TLS settings need files.
-    assert_eq!(missing, ["former_schema_version", "codec", "redis", "redis_credentials", "tls_ca"]);
+    // The lag is a part of `change_log`, the former version and the codec are fixed, `redis` is a
+    // table, credentials are a callback, and the TLS settings need files.
+    assert_eq!(
+        missing,
+        ["max_lag", "former_schema_version", "codec", "redis", "redis_credentials", "tls_ca"]
+    );
 }
 
 #[test]
