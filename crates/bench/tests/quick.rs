@@ -99,7 +99,9 @@ fn the_change_log_table_tells_invalidating_from_clearing() {
         [cells.next().unwrap(), cells.next().unwrap()]
     };
     assert!(figures("latency", "ms, p99").iter().all(|&ms| ms > 0.0), "{text}");
-    for (work, keys, clears) in [("1000-row-commits", 6000.0, 0.0), ("one-commit", 0.0, 1.0)] {
+    for (work, keys, clears) in
+        [("steady", 6000.0, 0.0), ("1000-row-commits", 6000.0, 0.0), ("one-commit", 0.0, 1.0)]
+    {
         assert_eq!([figures(work, "keys"), figures(work, "clears")], [[keys; 2], [clears; 2]]);
     }
 }

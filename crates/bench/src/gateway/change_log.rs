@@ -5,6 +5,8 @@ mod fleet;
 mod latency;
 mod throughput;
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 
 use crate::harness::Bench;
@@ -15,13 +17,16 @@ use fleet::Fleet;
 type Figure = (&'static str, f64, &'static str);
 type Measure = fn(&Bench, &Database, &mut Fleet) -> Result<Vec<Figure>>;
 
-const WORKS: [(&str, Measure); 3] = [
+const WORKS: [(&str, Measure); 4] = [
     ("change-log/latency", latency::measure),
+    ("change-log/steady", |bench, database, fleet| {
+        throughput::measure(bench, database, fleet, 1000, Duration::from_millis(9))
+    }),
     ("change-log/1000-row-commits", |bench, database, fleet| {
-        throughput::measure(bench, database, fleet, 1000)
+        throughput::measure(bench, database, fleet, 1000, Duration::ZERO)
     }),
     ("change-log/one-commit", |bench, database, fleet| {
-        throughput::measure(bench, database, fleet, bench.scale.changed_rows)
+        throughput::measure(bench, database, fleet, bench.scale.changed_rows, Duration::ZERO)
     }),
 ];
 

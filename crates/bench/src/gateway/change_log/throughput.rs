@@ -16,6 +16,7 @@ pub fn measure(
     database: &Database,
     fleet: &mut Fleet,
     rows_a_commit: u64,
+    between_commits: Duration,
 ) -> Result<Vec<Figure>> {
     let rows = bench.scale.changed_rows;
     let cached = Vec::from_iter((0..rows).step_by(CACHED_ONE_IN));
@@ -26,8 +27,12 @@ pub fn measure(
     let (before, cpu_before) = (listener.totals()?, listener.cpu_seconds()?);
 
     let writing = bench.runtime.spawn(async move {
-        let mut commits = Vec::new();
+        let (mut commits, began) = (Vec::new(), Instant::now());
         for first in (0..rows).step_by(rows_a_commit as usize) {
+            let due = began + between_commits * commits.len() as u32;
+            if Instant::now() < due {
+                tokio::time::sleep_until(due.into()).await;
+            }
             writer.update(first..first + rows_a_commit).await?;
             commits.push(Instant::now());
         }
