@@ -1,4 +1,4 @@
-//! The history checker's shortest run on each database: the chief faults, once each.
+//! The history checker's shortest run on each database: only the chief faults.
 
 use history::{
     Topology,

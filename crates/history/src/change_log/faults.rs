@@ -18,8 +18,11 @@ use crate::{
 use fastrand::Rng;
 use std::{io, thread::sleep};
 
-/// These come first, so that even the shortest run has them.
-const CHIEF: [Fault; 6] = [
+/// These come first, so that even the shortest run has them. While MariaDB holds a commit it
+/// logs no later one, so one hold is too few chances to cache an old row.
+const CHIEF: [Fault; 8] = [
+    HoldCommits,
+    HoldCommits,
     HoldCommits,
     KillListener,
     PauseListener,
