@@ -13,7 +13,7 @@ use crate::{
     key::Name,
     names::{Named, Namespace},
     stats::{CacheStats, Voidings},
-    trust::Trust,
+    trust::{ReadTrust, Trust},
 };
 use arc_swap::ArcSwap;
 use doorbells::Doorbells;
@@ -38,10 +38,20 @@ pub(crate) enum News {
     Invalidation,
 }
 
+/// What an invalidation adds to a filter.
+pub(crate) struct Announced<'a> {
+    /// The place of its name among those that are invalidated.
+    pub place: usize,
+    /// A key's text, or the whole name of a group's tag.
+    pub text: &'a [u8],
+}
+
 /// A cache of any key and value type.
 pub(crate) trait AnyCache: Send + Sync {
     fn entries_changed(&self, names: &[&[u8]], news: News);
     fn has_filter(&self) -> bool;
+    /// Takes out the keys that the filter in Redis is known to have, as of a reply on `link`.
+    fn skip_stored(&self, keys: &mut Vec<Announced>, link: &ReadTrust);
     /// Whether the key has a flight, or a trusted copy that was loaded without Redis.
     fn is_in_use(&self, name: &[u8], key: &[u8]) -> bool;
     /// This process invalidated the group that has this tag.
@@ -230,6 +240,10 @@ impl Coherence {
         let mut has_filter = false;
         self.tell(cache, |cache| has_filter |= cache.has_filter());
         has_filter
+    }
+
+    pub fn skip_stored(&self, cache: &[u8], keys: &mut Vec<Announced>, link: &ReadTrust) {
+        self.tell(cache, |cache| cache.skip_stored(keys, link));
     }
 
     pub fn is_in_use(&self, name: &[u8]) -> bool {

@@ -39,13 +39,14 @@ pub(crate) use turn::Handover;
 
 use crate::{
     clock::{MILLISECOND, SECOND, duration},
-    coherence::{AnyCache, News},
+    coherence::{Announced, AnyCache, News},
     error::Error,
     key::{CacheKey, CacheValue, Name},
     lifecycle::Lifecycle,
     local::{Bin, LocalKey},
     stats::{CacheStats, Count},
     store::{Address, Context, Copies, Plan, SeenMissing, make_due},
+    trust::ReadTrust,
 };
 use arc_swap::ArcSwap;
 use drive::{Flight, Step};
@@ -238,6 +239,13 @@ impl<K: CacheKey, V: CacheValue> AnyCache for Flights<K, V> {
 
     fn has_filter(&self) -> bool {
         self.copies.pages.load().is_some()
+    }
+
+    fn skip_stored(&self, keys: &mut Vec<Announced>, link: &ReadTrust) {
+        if let Some(pages) = &*self.copies.pages.load() {
+            let now = self.cache.now();
+            keys.retain(|key| !pages.is_stored(key.text, link, now));
+        }
     }
 
     fn is_in_use(&self, name: &[u8], key: &[u8]) -> bool {

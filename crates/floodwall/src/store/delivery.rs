@@ -5,7 +5,11 @@ use super::{
     page::{KeyHash, PAGES},
     remote::Remote,
 };
-use crate::{coherence::News, key::Name};
+use crate::{
+    coherence::{Announced, News},
+    key::Name,
+    names::Named,
+};
 use futures_util::future::join_all;
 
 /// Up to this many go one by one, which takes the fewest round trips.
@@ -46,13 +50,15 @@ async fn remove(remote: &Remote, names: &[Name], removal: Removal) -> Vec<bool> 
 /// Returns the places of the names that it failed to add.
 async fn announce(remote: &Remote, names: &[Name]) -> Vec<usize> {
     let mut by_cache = Vec::<(&[u8], Vec<_>)>::new();
-    for (at, name) in names.iter().enumerate() {
-        let Some((cache, hash)) = KeyHash::announced_by(&remote.coherence.namespace, name) else {
-            continue;
+    for (place, name) in names.iter().enumerate() {
+        let (cache, text) = match remote.coherence.namespace.parse(name) {
+            Some(Named::Entry { cache, key, .. }) => (cache, key),
+            Some(Named::Group { cache }) => (cache, &name[..]),
+            _ => continue,
         };
         match by_cache.iter_mut().rfind(|(known, _)| *known == cache) {
-            Some((_, keys)) => keys.push((at, hash)),
-            None => by_cache.push((cache, vec![(at, hash)])),
+            Some((_, keys)) => keys.push(Announced { place, text }),
+            None => by_cache.push((cache, vec![Announced { place, text }])),
         }
     }
     let each = by_cache.into_iter().map(|(cache, keys)| add_to_filter(remote, cache, keys));
@@ -60,17 +66,24 @@ async fn announce(remote: &Remote, names: &[Name]) -> Vec<usize> {
 }
 
 /// Returns the places of the keys that it failed to add.
-async fn add_to_filter(
-    remote: &Remote,
-    cache: &[u8],
-    mut keys: Vec<(usize, KeyHash)>,
-) -> Vec<usize> {
+async fn add_to_filter(remote: &Remote, cache: &[u8], mut keys: Vec<Announced<'_>>) -> Vec<usize> {
+    let Remote { redis, coherence, .. } = remote;
+    let has_filter = coherence.has_filter(cache);
+    if has_filter && keys.len() > FEW {
+        // Most rows are not new. The pages share a link with this tag, so once it has been read,
+        // their local copies are as good as Redis's word.
+        let clear_tag = coherence.namespace.cache(&String::from_utf8_lossy(cache));
+        if let Ok(reply) = redis.read(&clear_tag).complete(redis, &clear_tag).await {
+            coherence.skip_stored(cache, &mut keys, reply.trust);
+        }
+    }
+    let mut keys = Vec::from_iter(keys.iter().map(|key| (key.place, KeyHash::of(key.text))));
     let mut is_wanted = [false; PAGES];
     keys.iter().for_each(|(_, hash)| is_wanted[usize::from(hash.page)] = true);
     let wanted = (0..=u8::MAX).filter(|&index| is_wanted[usize::from(index)]);
-    let pages = Vec::from_iter(remote.coherence.namespace.filter_pages(cache, wanted));
+    let pages = Vec::from_iter(coherence.namespace.filter_pages(cache, wanted));
     // A build makes its pages before it scans, so it sees the rows of a page that is missing now.
-    if !remote.coherence.has_filter(cache) && remote.redis.are_all_missing(&pages).await {
+    if !has_filter && redis.are_all_missing(&pages).await {
         return Vec::new();
     }
     keys.sort_unstable_by_key(|(_, hash)| hash.page);

@@ -3,12 +3,7 @@
 //! A header and the bits. During a rebuild a *draft* follows: a page of the new size, which holds
 //! the keys added since the rebuild began.
 
-use crate::{
-    clock::Micros,
-    entry::Fields,
-    key::Name,
-    names::{Named, Namespace},
-};
+use crate::{clock::Micros, entry::Fields, key::Name};
 use xxhash_rust::xxh3::xxh3_128;
 
 /// Fixed, so that a process with no filter of its own can tell which page a key belongs to. A
@@ -29,19 +24,6 @@ impl KeyHash {
         Self { page: (hash >> 64) as u8, bits: (hash as u64).to_be_bytes() }
     }
 
-    /// The cache whose filter an invalidation of `name` adds to, as its rows may be new, and what it
-    /// adds. A group is hashed by its tag's whole name.
-    pub(super) fn announced_by<'a>(
-        namespace: &Namespace,
-        name: &'a [u8],
-    ) -> Option<(&'a [u8], Self)> {
-        match namespace.parse(name)? {
-            Named::Entry { cache, key, .. } => Some((cache, Self::of(key))),
-            Named::Group { cache } => Some((cache, Self::of(name))),
-            _ => None,
-        }
-    }
-
     /// A row puts all of these in the filter, and a key that finds any of them there may have a row.
     /// The text itself is among them because version 0.1 stores and looks for nothing else.
     pub fn of_family(text: &[u8], other_forms: &[Name]) -> impl Iterator<Item = Self> {
@@ -60,6 +42,8 @@ pub(crate) struct Page {
     pub(super) stamp: u64,
     /// When the scan began.
     pub built_at: Micros,
+    /// Whether a rebuild was running when it was read.
+    pub(super) has_draft: bool,
     /// Empty until the first build is committed.
     pub bits: Vec<u8>,
 }
@@ -122,9 +106,10 @@ impl Page {
         let mut fields = Fields(bytes.strip_prefix(MAGIC)?);
         let ([hashes], bits) = (fields.take()?, fields.u32()?);
         let (count, capacity, schema_version) = (fields.u32()?, fields.u32()?, fields.u32()?);
-        let (stamp, built_at, _build) = (fields.u64()?, fields.instant(offset)?, fields.u64()?);
+        let (stamp, built_at) = (fields.u64()?, fields.instant(offset)?);
+        let has_draft = fields.u64()? != 0;
         let bits = fields.0.get(..bits as usize / 8)?.to_vec();
-        Some(Self { hashes, count, capacity, schema_version, stamp, built_at, bits })
+        Some(Self { hashes, count, capacity, schema_version, stamp, built_at, has_draft, bits })
     }
 }
 

@@ -98,6 +98,8 @@ impl From<Unavailable> for Setback {
 #[derive(Default)]
 struct LocalPage {
     copy: Option<(View, Arc<Validity>)>,
+    /// The copy has a key that this process put there, which Redis may lack.
+    is_ahead: bool,
     /// In memory: the keys added since the running rebuild began.
     draft: Option<Page>,
 }
@@ -164,6 +166,7 @@ impl Pages {
         let mut local = self.local[index].lock();
         if let Some(tags) = tokens.copies.filter(|_| cache.marks.undisturbed(mark)) {
             local.copy = Some((view.clone(), Validity::new(reply.trust.clone(), tags, None)));
+            local.is_ahead = false;
         }
         Ok(view)
     }
@@ -199,7 +202,18 @@ impl Pages {
             && !page.may_contain(hash)
         {
             Arc::make_mut(page).insert(hash);
+            local.is_ahead = true;
         }
+    }
+
+    /// Whether adding the key would change nothing in Redis. `link` must have answered a read since
+    /// the row was committed. So it has told of any rebuild whose scan could miss that row.
+    pub fn is_stored(&self, key_text: &[u8], link: &ReadTrust, now: Micros) -> bool {
+        let hash = KeyHash::of(key_text);
+        let local = self.local[usize::from(hash.page)].lock();
+        let Some((View::Usable(page), validity)) = &local.copy else { return false };
+        let is_current = link.is_tracked() && link.same(&validity.trust) && now < validity.until();
+        is_current && !local.is_ahead && !page.has_draft && page.may_contain(hash)
     }
 
     pub fn drop_copy(&self, index: u8) {

@@ -138,6 +138,67 @@ async fn a_row_announced_during_an_outage_is_found_during_and_after_it() {
 }
 
 #[tokio::test]
+async fn of_many_keys_only_those_that_the_filter_lacks_cost_a_script() {
+    let (redis, db, scans) = (Redis::start(), Db::default(), Db::default());
+    let process = async || {
+        let wall = connected(patient(&redis.url()).outage_ttl(secs(300))).await;
+        let shops = db.with_filter(wall.cache("shop"), tight(), 1000, &scans);
+        shops.filter_built().await;
+        shops
+    };
+    let shops = process().await;
+    // Only the script of a page uses this command.
+    let before = redis.calls("strlen");
+    shops.invalidate_many(&Vec::from_iter(0..1000)).await.unwrap();
+    assert_eq!(redis.calls("strlen"), before);
+
+    (-100..0).for_each(|id| db.set(id, "inserted"));
+    shops.invalidate_many(&Vec::from_iter(-20..20)).await.unwrap();
+    shops.invalidate_many(&Vec::from_iter(-100..100)).await.unwrap();
+    let peer = process().await;
+    assert!(read_many(&peer, -100..100).await.iter().all(Option::is_some));
+    assert!(is_filtered(&peer, -101).await && scans.loads() == 1);
+}
+
+/// 1. The filter has some keys. 2. A peer's scan begins, and lacks their rows. 3. The rows are back,
+/// and announced by a process that has heard of that scan, or has yet to. 4. The scan is committed.
+#[tokio::test]
+async fn a_key_of_the_old_filter_is_added_to_the_one_that_is_being_built() {
+    for has_heard in [true, false] {
+        let (redis, db, scans) = (Redis::start(), Db::default(), Db::default());
+        let process = async |url: &str, filter, rows| {
+            let wall = connected(patient(url).outage_ttl(secs(300))).await;
+            db.with_filter(wall.cache("shop"), filter, rows, &scans)
+        };
+        let proxy = Proxy::start(redis.port());
+        let writer = process(&proxy.url(), tight(), 50).await;
+        writer.filter_built().await;
+        proxy.hold_replies();
+        scans.hold();
+        let _builder = process(&redis.url(), tight().rebuild_every(secs(1)), 0).await;
+        scans.begun(2).await;
+        if has_heard {
+            proxy.heal();
+            // Its reply follows the pushes, so the junk has the pages copied with their drafts.
+            writer.invalidate(&-1).await.unwrap();
+            read_many(&writer, -3000..-1).await;
+        }
+
+        let (ids, deletions) = (Vec::from_iter(0..50), redis.calls("del"));
+        let heal = async {
+            eventually("Redis has the call", async || redis.calls("del") > deletions).await;
+            proxy.heal();
+        };
+        tokio::join!(writer.invalidate_many(&ids), heal).0.unwrap();
+        scans.hold();
+        scans.begun(3).await;
+        let reader = process(&redis.url(), tight().built_elsewhere(), 0).await;
+        assert!(read_many(&reader, 0..50).await.iter().all(Option::is_some), "{has_heard}");
+        assert!(is_filtered(&reader, 50).await);
+    }
+}
+
+#[tokio::test]
 async fn a_full_or_restarted_redis_hides_no_announced_row() {
     let (redis, db, scans) = (Redis::start(), Db::default(), Db::default());
     let process = async || {
