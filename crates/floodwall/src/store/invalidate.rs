@@ -44,13 +44,30 @@ impl Drop for Outstanding<'_> {
     }
 }
 
-/// On an error, what was not delivered is queued.
-pub(super) async fn send(remote: &Remote, names: &[Name], removal: Removal) -> Answer<()> {
+/// On an error, what was not delivered is queued. `drop_copies` does not wait for a reply, which may
+/// be slow to come.
+pub(super) async fn send(
+    remote: &Remote,
+    names: &[Name],
+    removal: Removal,
+    drop_copies: impl FnOnce(),
+) -> Answer<()> {
+    let drop_copies = async {
+        // Dropping many takes about as long as Redis takes to delete them, so the two overlap.
+        if names.len() > WORTH_OVERLAPPING {
+            tokio::task::yield_now().await;
+        }
+        drop_copies();
+    };
+    tokio::join!(biased; drop_copies, send_in_windows(remote, names, removal)).1
+}
+
+async fn send_in_windows(remote: &Remote, names: &[Name], removal: Removal) -> Answer<()> {
     let mut outstanding = Outstanding { remote, names, removal };
     let mut outcome = Ok(());
     for window in windows(names, |name| name) {
         remote.log.sending(window, remote.redis.clock.now());
-        // Filing many names takes about as long as Redis takes to delete them, so the two overlap.
+        // Many names are filed while Redis deletes them.
         let file = async {
             if window.len() > WORTH_OVERLAPPING {
                 tokio::task::yield_now().await;

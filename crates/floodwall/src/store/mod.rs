@@ -161,15 +161,17 @@ impl Store {
     }
 
     async fn remove(&self, names: &[Name], removal: Removal) -> Result<(), Error> {
-        self.coherence.changed(names.iter().map(|name| &name[..]), News::Invalidation);
+        let drop_copies =
+            || self.coherence.changed(names.iter().map(|name| &name[..]), News::Invalidation);
         let deleted = if removal == Removal::Delete { names } else { &[] };
+        let Some(remote) = self.remote.as_ref().filter(|_| !self.stop.is_cancelled()) else {
+            drop_copies();
+            self.undeleted.revoke_all(deleted);
+            return if self.is_shared() { Err(Error::shut_down()) } else { Ok(()) };
+        };
         self.undeleted.revoke_all(deleted);
-        let Ok(remote) = self.remote() else { return Ok(()) };
-        if self.stop.is_cancelled() {
-            return Err(Error::shut_down());
-        }
         let message = "Redis did not take the invalidation; it holds in this process and is queued for replay";
-        let delivered = invalidate::send(remote, names, removal).await;
+        let delivered = invalidate::send(remote, names, removal, drop_copies).await;
         // A read may have made another copy meanwhile.
         self.undeleted.revoke_all(deleted);
         delivered.map_err(|_| Error::new(ErrorKind::Undelivered, message))

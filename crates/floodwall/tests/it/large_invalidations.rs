@@ -5,8 +5,9 @@ use crate::{
     support::*,
 };
 use floodwall::BloomFilter;
+use futures_util::FutureExt;
 use std::ops::Range;
-use testbed::{Cluster, Redis};
+use testbed::{Cluster, Proxy, Redis};
 
 on_every_site!(every_key_is_deleted_and_added_to_a_filter_that_is_being_built_or_built);
 
@@ -104,4 +105,24 @@ async fn keys_that_redis_refused_are_replayed() {
     recovered(&wall).await;
     let peer = db.behind_in_batches(connected(patient(&redis.url())).await.cache("shop"));
     assert!(are_new(&peer, 0..300).await);
+}
+
+#[tokio::test]
+async fn copies_go_though_redis_has_yet_to_answer_or_the_call_is_cancelled() {
+    let (redis, db) = (Redis::start(), Db::default());
+    let proxy = Proxy::start(redis.port());
+    let wall =
+        connected(patient(&proxy.url()).redis_timeout(secs(300)).outage_ttl(secs(300))).await;
+    let shops = db.behind_in_batches(wall.cache("shop"));
+    let (awaited, cancelled) = (Vec::from_iter(0..100), Vec::from_iter(100..200));
+    for id in 0..200 {
+        copy_locally(&shops, id).await;
+    }
+    proxy.blackhole();
+    assert!(shops.invalidate_many(&cancelled).now_or_never().is_none());
+    assert_eq!(shops.stats().local_entries, 100);
+    tokio::select! {
+        _ = shops.invalidate_many(&awaited) => panic!("Redis cannot have answered"),
+        () = eventually("the copies are gone", async || shops.stats().local_entries == 0) => {}
+    }
 }
