@@ -1,7 +1,7 @@
 //! Why, and until when, a local copy can be believed.
 
 use crate::clock::Micros;
-use parking_lot::Mutex;
+use arc_swap::ArcSwap;
 use smallvec::SmallVec;
 use std::sync::{
     Arc,
@@ -117,14 +117,17 @@ impl Tag {
 pub(crate) type TagCopies = SmallVec<[Arc<Tag>; 1]>;
 
 /// Everything that a copy's validity rests on. Copies share one where they can.
+///
+/// What a hit reads comes last, a cache line away from the `Arc`'s count, which each store changes.
+#[repr(C)]
 pub(crate) struct Validity {
-    /// The distinct trusts behind `trust` and `tags`, laid out for a hit: as a rule there are two.
-    first: [Arc<Trust>; 2],
-    rest: Box<[Arc<Trust>]>,
     pub trust: ReadTrust,
     pub tags: TagCopies,
     /// Set for a private load, whose value Redis cannot give back.
     pub version: Option<EntryVersion>,
+    /// The distinct trusts behind `trust` and `tags`, laid out for a hit: as a rule there are two.
+    first: [Arc<Trust>; 2],
+    rest: Box<[Arc<Trust>]>,
 }
 
 impl Validity {
@@ -166,13 +169,13 @@ impl Validity {
 pub(crate) struct Validities {
     none: Arc<Validity>,
     /// One for each link, for all the copies that have no tag but `clear`.
-    common: Mutex<Vec<Arc<Validity>>>,
+    common: ArcSwap<Vec<Arc<Validity>>>,
 }
 
 impl Validities {
     pub fn new() -> Self {
         let none = Validity::new(ReadTrust::Until(LAPSED), TagCopies::new(), None);
-        Self { none, common: Mutex::default() }
+        Self { none, common: ArcSwap::default() }
     }
 
     /// For a value that is handed to a caller and not kept.
@@ -182,19 +185,23 @@ impl Validities {
 
     pub fn of(
         &self,
-        trust: ReadTrust,
-        tags: TagCopies,
+        trust: &ReadTrust,
+        tags: &TagCopies,
         version: Option<EntryVersion>,
     ) -> Arc<Validity> {
-        let ([clear_tag], None) = (&tags[..], version) else {
-            return Validity::new(trust, tags, version);
-        };
-        let mut common = self.common.lock();
+        let new = || Validity::new(trust.clone(), tags.clone(), version);
+        let ([clear_tag], None) = (&tags[..], version) else { return new() };
+        let common = self.common.load();
         let same_tag = |known: &Validity| Arc::ptr_eq(&known.tags[0], clear_tag);
-        if let Some(known) = common.iter().find(|it| it.trust.same(&trust) && same_tag(it)) {
+        if let Some(known) = common.iter().find(|it| it.trust.same(trust) && same_tag(it)) {
             return known.clone();
         }
-        common.retain(|it| same_tag(it) && it.trust.is_tracked() && it.trust.until() != LAPSED);
-        common.push_mut(Validity::new(trust, tags, None)).clone()
+        let lasts = |it: &&Arc<Validity>| {
+            same_tag(it) && it.trust.is_tracked() && it.trust.until() != LAPSED
+        };
+        // Of two that are added at once, one may be lost. It is then made again.
+        let new = new();
+        self.common.store(Arc::new(common.iter().filter(lasts).chain([&new]).cloned().collect()));
+        new
     }
 }

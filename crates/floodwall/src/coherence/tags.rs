@@ -7,7 +7,8 @@ use crate::{
     key::Name,
     trust::{REVOKED, ReadTrust, Tag, TagCopies},
 };
-use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use hashbrown::HashMap;
 use parking_lot::Mutex;
 use std::{
     cmp::Reverse,
@@ -46,7 +47,7 @@ pub(crate) struct TagTable(Mutex<KnownTags>);
 
 #[derive(Default)]
 struct KnownTags {
-    by_name: HashMap<Box<[u8]>, KnownTag>,
+    by_name: HashMap<Vec<u8>, KnownTag, RandomState>,
     sweep_at: usize,
 }
 
@@ -56,7 +57,7 @@ impl KnownTags {
             self.by_name.retain(|_, known| known.in_use());
             self.sweep_at = 2 * self.by_name.len() + 64;
         }
-        self.by_name.entry(name.into()).or_default()
+        self.by_name.entry_ref(name).or_default()
     }
 
     fn revoke(&mut self, name: &[u8], news: News) {

@@ -9,6 +9,7 @@ use crate::{
     stats::Count,
     store::{Claim, keep_leases},
 };
+use futures_util::future::OptionFuture;
 use std::sync::{Arc, atomic::Ordering::SeqCst};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -39,11 +40,11 @@ pub(super) async fn call<K: CacheKey, V: CacheValue>(
         otel.status_code = Empty,
         "error.type" = Empty,
     );
-    let broken_up = CancellationToken::new();
+    let broken_up = has_strangers(group).then(CancellationToken::new);
     let load = Arc::new(Load {
         permit: permit.clone(),
         flights: group.iter().map(|flight| flight.signals().clone()).collect(),
-        shared: has_strangers(group).then(|| broken_up.clone()),
+        shared: broken_up.clone(),
         reads_itself: gathering.reads_itself.clone(),
     });
 
@@ -66,7 +67,9 @@ pub(super) async fn call<K: CacheKey, V: CacheValue>(
     let loaded = tokio::select! {
         biased;
         called = timeout(limit, call) => called.unwrap_or_else(late),
-        () = broken_up.cancelled() => Err(Error::new(ErrorKind::Cycle, "a shared call was broken up")),
+        Some(()) = OptionFuture::from(broken_up.as_ref().map(CancellationToken::cancelled)) => {
+            Err(Error::new(ErrorKind::Cycle, "a shared call was broken up"))
+        }
         () = lifecycle.abort.cancelled() => Err(Error::shut_down()),
         never = keep_leases(cache, claims) => match never {},
     };
@@ -81,7 +84,7 @@ pub(super) async fn call<K: CacheKey, V: CacheValue>(
         gathering.time_per_key.store(took / group.len() as Micros, SeqCst);
     }
     permit.spend(took, group.len(), failed_early);
-    cache.counters.load_took(name, took);
+    cache.counters.load_took(took);
     if let Err(error) = &loaded {
         cache.counters.add(Count::LoadError);
         // Only the kind, since a loader's message may hold a key or a secret.

@@ -5,6 +5,7 @@ use crate::{
     budget::{Budget, Permit},
     error::{Error, ErrorKind},
 };
+use smallvec::SmallVec;
 use std::sync::{
     Arc,
     atomic::{AtomicBool, Ordering::SeqCst},
@@ -19,7 +20,7 @@ tokio::task_local! {
 /// A loader call in progress.
 pub(crate) struct Load {
     pub(super) permit: Arc<Permit>,
-    pub(super) flights: Vec<Arc<Signals>>,
+    pub(super) flights: SmallVec<[Arc<Signals>; 1]>,
     /// If strangers share the call: ends it, so that they load apart.
     pub(super) shared: Option<CancellationToken>,
     /// Its cache's flag, which also tells that cache from others.

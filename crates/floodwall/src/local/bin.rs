@@ -8,7 +8,10 @@ use parking_lot::Mutex;
 use std::{
     mem,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 use tokio::{sync::Notify, task::spawn_blocking, time};
@@ -31,6 +34,8 @@ struct Contents {
 #[derive(Default)]
 pub(crate) struct Bin {
     contents: Mutex<Contents>,
+    /// Written under the lock, and read without it by each store.
+    is_full: AtomicBool,
     filling: Notify,
 }
 
@@ -46,6 +51,7 @@ impl Bin {
         contents.new_items += retired.len();
         contents.new_bytes += bytes;
         contents.retired.append(retired);
+        self.is_full.store(contents.new_items >= FULL.0 || contents.new_bytes >= FULL.1, Relaxed);
     }
 
     /// Makes `value` safe to let go of anywhere. Call it with no lock held.
@@ -55,15 +61,17 @@ impl Bin {
     }
 
     pub(super) fn sweep_if_full(&self) {
-        let Contents { new_items, new_bytes, .. } = *self.contents.lock();
-        if new_items >= FULL.0 || new_bytes >= FULL.1 {
+        if self.is_full.load(Relaxed) {
             self.sweep();
         }
     }
 
     /// Drops all that is not on loan.
     pub fn sweep(&self) {
-        let mut retired = mem::take(&mut *self.contents.lock()).retired;
+        let mut contents = self.contents.lock();
+        self.is_full.store(false, Relaxed);
+        let mut retired = mem::take(&mut *contents).retired;
+        drop(contents);
         let unlent = retired.take_unlent();
         self.contents.lock().retired.append(&mut retired);
         for item in unlent {

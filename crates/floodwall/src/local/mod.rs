@@ -128,7 +128,9 @@ impl<V> LocalTier<V> {
     fn write<T>(&self, change: impl FnOnce(&mut Queues<V>) -> T) -> T {
         let queues = &mut *self.queues.lock();
         let result = change(queues);
-        self.pool.load().resize(&self.share, queues.bytes);
+        if self.share.bytes() != queues.bytes {
+            self.pool.load().resize(&self.share, queues.bytes);
+        }
         self.bin.put(&mut queues.retired, mem::take(&mut queues.retired_bytes));
         result
     }

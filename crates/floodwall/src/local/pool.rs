@@ -4,7 +4,7 @@
 //! its square root, so a flood in one cache cannot empty another that is in use too.
 
 use crate::policy::DEFAULT_TIER_BYTES;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use std::sync::{
     Arc, Weak,
     atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
@@ -32,12 +32,20 @@ pub(super) struct Share {
     hits_seen: AtomicU64,
 }
 
+impl Share {
+    pub fn bytes(&self) -> usize {
+        self.bytes.load(Relaxed)
+    }
+}
+
 type Tenancy = (Arc<Share>, Weak<dyn Tenant>);
 
 #[derive(Default)]
 pub(crate) struct Pool {
     /// `None` if the user set none.
-    limit: RwLock<Option<usize>>,
+    limit: Mutex<Option<usize>>,
+    /// That or its default, for each store to read without a lock.
+    max_bytes: AtomicUsize,
     /// Held by tiers, or reserved for a copy on its way in.
     used: AtomicUsize,
     shed_until_cooling: AtomicUsize,
@@ -46,30 +54,34 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(limit: Option<usize>) -> Arc<Self> {
-        Arc::new(Self { limit: limit.into(), ..Self::default() })
+        let pool = Arc::new(Self::default());
+        pool.set_limit(limit);
+        pool
     }
 
     /// What is over a lower limit goes with the next store.
     pub fn set_limit(&self, limit: Option<usize>) {
-        *self.limit.write() = limit;
+        let mut own = self.limit.lock();
+        *own = limit;
+        self.max_bytes.store(limit.unwrap_or(DEFAULT_BYTES), Relaxed);
     }
 
     pub fn max_bytes(&self) -> usize {
-        self.limit.read().unwrap_or(DEFAULT_BYTES)
+        self.max_bytes.load(Relaxed)
     }
 
     pub fn bytes(&self) -> usize {
-        self.tenants.lock().iter().map(|(share, _)| share.bytes.load(Relaxed)).sum()
+        self.tenants.lock().iter().map(|(share, _)| share.bytes()).sum()
     }
 
     /// The cap of a cache that sets none.
     pub fn default_tier_bytes(&self) -> usize {
-        self.limit.read().unwrap_or(DEFAULT_TIER_BYTES)
+        self.limit.lock().unwrap_or(DEFAULT_TIER_BYTES)
     }
 
     /// The pool for a cache with this cap. A default does not overrule a user who asked for more.
     pub fn for_tier(self: &Arc<Self>, max_bytes: usize) -> Arc<Self> {
-        let asked_for_more = self.limit.read().is_none() && max_bytes > DEFAULT_TIER_BYTES;
+        let asked_for_more = self.limit.lock().is_none() && max_bytes > DEFAULT_TIER_BYTES;
         if asked_for_more { Self::new(Some(usize::MAX)) } else { self.clone() }
     }
 
@@ -128,7 +140,7 @@ impl Pool {
         let tenants = self.tenants.lock();
         let live = tenants.iter().filter(|(_, tenant)| tenant.strong_count() > 0);
         let by_bytes_for_use = live.filter_map(|(share, tenant)| {
-            let (bytes, heat) = (share.bytes.load(Relaxed), share.heat.load(Relaxed));
+            let (bytes, heat) = (share.bytes(), share.heat.load(Relaxed));
             (bytes > 0).then(|| ((bytes as f64 * 1e6 / (heat as f64).sqrt()) as u64, tenant))
         });
         by_bytes_for_use.max_by_key(|(rank, _)| *rank)?.1.upgrade()

@@ -60,16 +60,18 @@ pub(crate) struct Counters {
     tallies: Box<Tallies>,
     sampler: Sampler,
     load_times: Mutex<Option<Histogram<u64>>>,
+    exported_load_times: facade::LoadTimes,
     usual_load_time: AtomicI64,
     published: [AtomicU64; COUNTS],
 }
 
 impl Counters {
-    pub fn new(clock: Clock) -> Self {
+    pub fn new(cache: &str, clock: Clock) -> Self {
         Self {
             tallies: Box::default(),
             sampler: Sampler::new(clock),
             load_times: Mutex::default(),
+            exported_load_times: facade::LoadTimes::of(cache),
             usual_load_time: AtomicI64::default(),
             published: Default::default(),
         }
@@ -107,14 +109,14 @@ impl Counters {
         self.sampler.offer(self.tally(Count::LocalHit), || copy.key());
     }
 
-    pub fn load_took(&self, cache: &str, time: Micros) {
+    pub fn load_took(&self, time: Micros) {
         let mut times = self.load_times.lock();
         let histogram = times.get_or_insert_with(|| Histogram::new(2).expect("2 is in 0..=5"));
         let _ = histogram.record(time as u64);
         let (usual, weight) = (self.usual_load_time(), histogram.len().clamp(1, 32) as Micros);
         self.usual_load_time.store(usual + (time - usual) / weight, Relaxed);
         drop(times);
-        facade::record_load(&[("cache", cache.to_owned())], duration(time));
+        self.exported_load_times.record(duration(time));
     }
 
     /// A moving mean of recent loads.

@@ -69,6 +69,24 @@ pub fn set(name: &'static str, labels: Labels, value: f64) {
     in_each_version!(facade => facade::gauge!(name, labels).set(value));
 }
 
-pub fn record_load(labels: Labels, time: std::time::Duration) {
-    in_each_version!(facade => facade::histogram!(LOAD_SECONDS, labels).record(time));
+/// One cache's histogram of load times. Its keys are made once, since every load is recorded.
+pub struct LoadTimes(metrics::Key, metrics_0_24::Key);
+
+impl LoadTimes {
+    pub fn of(cache: &str) -> Self {
+        let labels = &[("cache", cache.to_owned())];
+        Self((LOAD_SECONDS, labels).into(), (LOAD_SECONDS, labels).into())
+    }
+
+    pub fn record(&self, time: std::time::Duration) {
+        macro_rules! record_in {
+            ($facade:ident, $key:expr) => {
+                let target = module_path!();
+                let origin = $facade::Metadata::new(target, $facade::Level::INFO, Some(target));
+                $facade::with_recorder(|it| it.register_histogram($key, &origin)).record(time);
+            };
+        }
+        record_in!(metrics, &self.0);
+        record_in!(metrics_0_24, &self.1);
+    }
 }

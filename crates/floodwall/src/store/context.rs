@@ -65,7 +65,7 @@ impl Context {
         let coherence = store.coherence.clone();
         let context = Self {
             clock: store.clock,
-            counters: Counters::new(store.clock),
+            counters: Counters::new(&name, store.clock),
             lag: Lag::new(),
             keys: store.keyspace(&name, policy.max_key_bytes),
             marks: coherence.marks.clone(),

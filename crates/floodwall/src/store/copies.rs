@@ -221,8 +221,8 @@ impl<V: CacheValue> Copies<V> {
         copy_on: impl FnOnce(Arc<Validity>) -> SharedCopy<V>,
     ) -> SharedCopy<V> {
         let Context { validities, marks, .. } = &*self.cache;
-        let Some(tags) = read.tokens.copies.clone() else { return copy_on(validities.none()) };
-        let copy = copy_on(validities.of(read.reply.trust.clone(), tags, version));
+        let Some(tags) = &read.tokens.copies else { return copy_on(validities.none()) };
+        let copy = copy_on(validities.of(read.reply.trust, tags, version));
         self.local.insert(&copy, || marks.undisturbed(read.mark));
         copy
     }
@@ -238,9 +238,10 @@ impl<V: CacheValue> Copies<V> {
         let (validities, version) =
             (&self.cache.validities, proof.version.filter(|_| proof.private));
         let validity =
-            proof.trust.zip(proof.tags).map(|(trust, tags)| validities.of(trust, tags, version));
-        let copy = copy_on(validity.clone().unwrap_or_else(|| validities.none()));
-        if validity.is_none() || !self.local.insert(&copy, || news.load(SeqCst) == proof.news) {
+            proof.trust.zip(proof.tags).map(|(trust, tags)| validities.of(&trust, &tags, version));
+        let is_vouched_for = validity.is_some();
+        let copy = copy_on(validity.unwrap_or_else(|| validities.none()));
+        if !is_vouched_for || !self.local.insert(&copy, || news.load(SeqCst) == proof.news) {
             self.local.remove(address.text());
         }
         copy

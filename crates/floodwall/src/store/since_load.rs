@@ -62,7 +62,7 @@ impl SinceLoad {
         let outage_ttl = cache.store.redis().map(|redis| redis.settings.outage_ttl);
         let copy = copy_on(match outage_ttl.ok().zip(outage) {
             Some((ttl, outage)) => Validity::alone(loaded_at + ttl, outage, tags),
-            None => cache.validities.of(ReadTrust::Until(ENDLESS), tags, None),
+            None => cache.validities.of(&ReadTrust::Until(ENDLESS), &tags, None),
         });
         local.insert(&copy, || !self.is_invalidated());
         // After the insert, so that a `refresh` is seen here or finds the copy.
