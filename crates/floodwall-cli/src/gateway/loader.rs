@@ -1,6 +1,10 @@
 //! A cache's loader. A client is told only that its load failed, so the cause goes to the log.
 
-use std::{fmt::Display, sync::Arc};
+use std::{
+    fmt::Display,
+    pin::{Pin, pin},
+    sync::Arc,
+};
 
 use floodwall::BoxError;
 
@@ -27,21 +31,21 @@ impl Loader {
     }
 
     pub async fn load(self: Arc<Self>, key: RowKey) -> Result<Option<Value>, BoxError> {
-        self.logged(&key, self.source.load(&key)).await
+        self.logged(&key, pin!(self.source.load(&key))).await
     }
 
     pub async fn load_many(
         self: Arc<Self>,
         keys: Vec<RowKey>,
     ) -> Result<Vec<(RowKey, Value)>, BoxError> {
-        self.logged(&format!("one of {} in a batch", keys.len()), self.source.load_many(&keys))
-            .await
+        let subject = format!("one of {} in a batch", keys.len());
+        self.logged(&subject, pin!(self.source.load_many(&keys))).await
     }
 
     async fn logged<T>(
         &self,
         key: Subject<'_>,
-        load: impl Future<Output = anyhow::Result<T>>,
+        load: Pin<&mut impl Future<Output = anyhow::Result<T>>>,
     ) -> Result<T, BoxError> {
         let mut running = Running { loader: self, key, has_ended: false };
         let loaded = load.await;

@@ -38,7 +38,9 @@ impl Value {
 
     fn typed(content_type: HeaderValue, body: Bytes) -> Self {
         let hash = xxh3_64_with_seed(&body, xxh3_64(content_type.as_bytes()));
-        let etag = format!("\"{hash:016x}\"").try_into().expect("hex digits make a valid header");
+        let mut etag = [b'"'; 18];
+        hex::encode_to_slice(hash.to_be_bytes(), &mut etag[1..17]).expect("it has room for them");
+        let etag = HeaderValue::from_bytes(&etag).expect("hex digits make a valid header");
         Self {
             body,
             content_type,

@@ -39,11 +39,14 @@ impl Driver {
         }
     }
 
-    pub async fn connect(&self) -> Result<Connection, NoConnection> {
-        Ok(match self {
-            Self::Postgres(driver) => Connection::Postgres(Box::new(driver.connect().await?)),
-            Self::MySql(driver) => Connection::MySql(Box::new(driver.connect().await?)),
-            Self::Sqlite(driver) => Connection::Sqlite(driver.connect().await?),
+    /// Boxed, since a login's future is large, and that of every load would have room for it.
+    pub fn connect(&self) -> BoxFuture<'_, Result<Connection, NoConnection>> {
+        Box::pin(async move {
+            Ok(match self {
+                Self::Postgres(driver) => Connection::Postgres(Box::new(driver.connect().await?)),
+                Self::MySql(driver) => Connection::MySql(Box::new(driver.connect().await?)),
+                Self::Sqlite(driver) => Connection::Sqlite(driver.connect().await?),
+            })
         })
     }
 }
@@ -139,8 +142,8 @@ impl Connection {
 
     pub async fn close(self) {
         match self {
-            Self::Postgres(connection) => connection.close().await,
-            Self::MySql(connection) => connection.close().await,
+            Self::Postgres(connection) => Box::pin(connection.close()).await,
+            Self::MySql(connection) => Box::pin(connection.close()).await,
             Self::Sqlite(_) => {}
         }
     }

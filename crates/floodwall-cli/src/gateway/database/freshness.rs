@@ -105,7 +105,7 @@ impl Check<'_> {
     pub async fn is_ready(&mut self, connection: &mut Connection) -> Result<bool> {
         match connection {
             Connection::Postgres(connection) if connection.replayed.is_some() => {
-                self.catch_up(connection).await
+                Box::pin(self.catch_up(connection)).await
             }
             Connection::MySql(connection) => {
                 Ok(self.freshness.state().is_heard(&connection.server))

@@ -107,10 +107,7 @@ impl<W: Work> Job<W> {
             let check = if is_new { None } else { pool.note_reuse() };
             let server = loan.connection().server().to_owned();
             let (answer, outcome) = oneshot::channel();
-            let attending = job.clone().attend(pool.clone(), loan, answer);
-            // The load or scan counts until the server has ended it, even if it is abandoned.
-            let permit = Permit::current();
-            tokio::spawn(async move { (attending.await, drop(permit)) });
+            tokio::spawn(job.clone().attend(Permit::current(), pool.clone(), loan, answer));
             match outcome.await? {
                 Outcome::Answered(result, replayed) => {
                     if let Some(mut check) = check {
@@ -136,9 +133,11 @@ impl<W: Work> Job<W> {
         }
     }
 
-    /// Has a task of its own, since a driver cannot be dropped halfway through a message.
+    /// Has a task of its own, since a driver cannot be dropped halfway through a message. With its
+    /// permit, a load or scan counts until the server has ended it, even if it is abandoned.
     async fn attend(
         self: Arc<Self>,
+        _permit: Option<Permit>,
         pool: Arc<Pool>,
         mut loan: Loan,
         mut answer: oneshot::Sender<Outcome<W::Output>>,
@@ -165,7 +164,7 @@ impl<W: Work> Job<W> {
                     let _ = answer.send(Outcome::GivenUp(error));
                     // Past the deadline the server has stopped by itself, or is out of reach.
                     let patience = (deadline.deadline() - Instant::now()).max(GRACE);
-                    let stopped = async { tokio::join!(interruption, work) };
+                    let stopped = Box::pin(async { tokio::join!(interruption, work) });
                     // The connection goes, since the request to stop might reach a later statement.
                     return drop(timeout(patience, stopped).await);
                 }
@@ -181,7 +180,7 @@ impl<W: Work> Job<W> {
         match timeout(DRAIN_TIMEOUT, connection.finish()).await {
             Ok(Ok(())) => loan.is_reusable = true,
             Ok(Err(_)) => loan.close().await,
-            Err(_) => drop(timeout(GRACE, interruption).await),
+            Err(_) => drop(Box::pin(timeout(GRACE, interruption)).await),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
@@ -58,7 +58,7 @@ pub struct Columns(Arc<[String]>);
 impl Columns {
     pub fn new(names: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
         let names: Arc<[String]> = names.into_iter().map(Into::into).collect();
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::with_capacity(names.len());
         if let Some(twice) = names.iter().find(|name| !seen.insert(*name)) {
             bail!("two columns are named `{twice}`. Rename one with AS");
         }
@@ -71,10 +71,11 @@ impl Columns {
 
     /// Reads each column of one row by its index.
     pub fn read(&self, mut cell: impl FnMut(usize) -> Result<Cell>) -> Result<Row> {
-        let cells = self.0.iter().enumerate().map(|(index, name)| {
-            cell(index).map_err(|error| error.context(format!("column `{name}`")))
-        });
-        Ok(Row { cells: cells.collect::<Result<_>>()?, columns: self.clone() })
+        let mut cells = Vec::with_capacity(self.0.len());
+        for (index, name) in self.0.iter().enumerate() {
+            cells.push(cell(index).with_context(|| format!("column `{name}`"))?);
+        }
+        Ok(Row { cells, columns: self.clone() })
     }
 }
 

@@ -294,7 +294,8 @@ async fn converse<R: Routes>(
         let (mut request, mut body) = request.into_parts();
         async move {
             step();
-            let terms = terms.load();
+            // A thread has few quick guards. If waiting requests held them, all its loads would be slow.
+            let terms = terms.load_full();
             let routes = &*terms.routes;
             let place = match is_spare {
                 true => rules.admit_past_the_limit(routes.urgency(&request)),

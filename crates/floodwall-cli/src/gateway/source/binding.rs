@@ -206,7 +206,7 @@ impl Binder {
         if !Arc::ptr_eq(&known, &newest) {
             return Ok(newest);
         }
-        let learned = Arc::new(self.learn(&known, database).await?);
+        let learned = Arc::new(Box::pin(self.learn(&known, database)).await?);
         *self.current.lock().unwrap_or_else(PoisonError::into_inner) = learned.clone();
         Ok(learned)
     }

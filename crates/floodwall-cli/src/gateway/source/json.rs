@@ -5,6 +5,8 @@ use anyhow::{Result, ensure};
 use super::fault::too_large;
 use crate::gateway::database::{Row, Sink};
 
+const USUAL_ROW_BYTES: usize = 512;
+
 #[derive(PartialEq)]
 pub struct Json {
     text: Vec<u8>,
@@ -33,6 +35,8 @@ impl Json {
         if self.many_rows && self.has_rows() {
             self.text.push(b']');
         }
+        // The local tier counts only the length.
+        self.text.shrink_to_fit();
         self.has_rows().then_some(self.text)
     }
 }
@@ -43,6 +47,7 @@ impl Sink for Json {
     }
 
     fn push(&mut self, row: Row) -> Result<()> {
+        self.text.reserve(USUAL_ROW_BYTES);
         if self.many_rows {
             self.text.push(if self.has_rows() { b',' } else { b'[' });
         } else {

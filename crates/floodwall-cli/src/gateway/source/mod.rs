@@ -55,7 +55,7 @@ impl Source {
         self.check_key(key)?;
         match self {
             Self::Sql(sql) => sql.load(key).await,
-            Self::Origin(origin) => origin.load(key).await,
+            Self::Origin(origin) => Box::pin(origin.load(key)).await,
             Self::Client | Self::Library => {
                 anyhow::bail!("the cache has no query or origin to load from")
             }

@@ -169,7 +169,10 @@ impl Exchange {
 }
 
 pub fn texts(row: &DataRowBody) -> Result<Vec<Option<&str>>> {
-    let text = |range| str::from_utf8(&row.buffer()[range]);
-    let ranges: Vec<_> = row.ranges().collect()?;
-    Ok(ranges.into_iter().map(|range| range.map(text).transpose()).collect::<Result<_, _>>()?)
+    let (text, mut ranges) = (|range| str::from_utf8(&row.buffer()[range]), row.ranges());
+    let mut texts = Vec::with_capacity(ranges.size_hint().0);
+    while let Some(range) = ranges.next()? {
+        texts.push(range.map(text).transpose()?);
+    }
+    Ok(texts)
 }

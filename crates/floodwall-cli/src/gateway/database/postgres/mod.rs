@@ -180,8 +180,9 @@ impl Connection {
         let notices = self.begin(request, attempt).await?;
         self.exchange.run(sql, &parameters)?;
         let Head { columns: fields, needs_iso_dates, .. } = self.commence(notices).await?;
-        let columns = Columns::new(fields.iter().map(|(name, _)| name))?;
-        let forms = match self.forms_of(&fields) {
+        let forms = self.forms_of(&fields);
+        let columns = Columns::new(fields.into_iter().map(|(name, _)| name))?;
+        let forms = match forms {
             Ok(forms) => forms,
             Err(unknown) => return Ok(Err(Obstacle::UnknownTypes(unknown))),
         };
@@ -360,7 +361,8 @@ impl Connection {
 
     pub fn interruption(&self) -> BoxFuture<'static, ()> {
         let canceller = self.exchange.canceller();
-        Box::pin(async move { canceller.cancel().await })
+        // Every statement has one of these, and few need room for the cancel's own future.
+        Box::pin(async move { Box::pin(canceller.cancel()).await })
     }
 
     pub fn is_broken(&self) -> bool {

@@ -141,8 +141,8 @@ impl Batch {
         let of_part = |part| query.query.parts.iter().position(|&used| used == part % key.len());
         let parts = statement.query.parts.iter().filter_map(|&part| of_part(part));
         let batch = parts.map(|at| single[at].clone()).collect();
-        let single = database.describe(query, single).await?;
-        let batch = database.describe(&statement, batch).await?;
+        let single = Box::pin(database.describe(query, single)).await?;
+        let batch = Box::pin(database.describe(&statement, batch)).await?;
         let layout = Layout::new(single, batch, &self.query, &self.key_columns, key)?;
         Ok(known.insert(layout.into()).clone())
     }
