@@ -21,12 +21,15 @@ enum Keys {
     Cached,
     /// As `Uncached`, and in the cache's filter already.
     Filtered,
+    /// As `Uncached`, and missing from the cache's filter, as those of new rows are.
+    NewToFilter,
 }
 
 pub fn rows(bench: &Bench) -> Result<()> {
     row(bench, "invalidate-many/uncached", Keys::Uncached)?;
     row(bench, "invalidate-many/cached", Keys::Cached)?;
-    row(bench, "invalidate-many/with-filter", Keys::Filtered)
+    row(bench, "invalidate-many/with-filter", Keys::Filtered)?;
+    row(bench, "invalidate-many/new-to-filter", Keys::NewToFilter)
 }
 
 fn row(bench: &Bench, name: &str, keys: Keys) -> Result<()> {
@@ -35,10 +38,16 @@ fn row(bench: &Bench, name: &str, keys: Keys) -> Result<()> {
         let cache = bench.runtime.block_on(build(bench, url, keys, count))?;
         let redis = bench.runtime.block_on(PlainGet::connect(url))?.0;
         let step = if keys == Keys::Cached { 1 } else { KEYS_A_CALL };
-        let ours =
+        let mut ours =
             Work { redis, ids: (0..count).collect(), cached: (0..count).step_by(step).collect() };
         let theirs = ours.clone();
-        let floodwall = move || bench.run_task(ours.clone().invalidate_many(cache.clone()));
+        let floodwall = move || {
+            if keys == Keys::NewToFilter {
+                let uncached = ours.ids.chunks_mut(step).flat_map(|ids| &mut ids[1..]);
+                uncached.for_each(|id| *id += count);
+            }
+            bench.run_task(ours.clone().invalidate_many(cache.clone()))
+        };
         let bare = move || bench.run_task(theirs.clone().pipelines());
         Ok(vec![
             Contender::new(subject::NAME, floodwall),
@@ -68,7 +77,10 @@ impl Work {
         let left = cache.get_if_cached(&0).await?;
         let figure = self.figure(start);
         ensure!(left.is_none(), "a copy outlived its invalidation");
-        self.expect_in_redis(&entries, 0).await.map(|()| figure)
+        self.expect_in_redis(&entries, 0).await?;
+        let last = &self.ids[self.ids.len() - 1];
+        ensure!(cache.get(last).await?.is_some(), "the filter lacks an invalidated key");
+        Ok(figure)
     }
 
     async fn pipelines(mut self) -> Result<[f64; 1]> {
@@ -109,9 +121,11 @@ fn names(prefix: &str, ids: &[u64]) -> Vec<String> {
 
 async fn build(bench: &Bench, url: &str, keys: Keys, count: u64) -> Result<Cache<u64, u64>> {
     let mut cache = subject::connect(url, bench.scale.timeouts).await?.cache("shop");
-    if keys == Keys::Filtered {
+    if matches!(keys, Keys::Filtered | Keys::NewToFilter) {
+        // Room for the keys of every round, so that no rebuild falls into one.
+        let rounds = if keys == Keys::NewToFilter { bench.scale.rounds as u64 + 1 } else { 0 };
         let all = move || stream::iter((0..count).map(anyhow::Ok));
-        cache = cache.bloom_filter(BloomFilter::expecting(count), all);
+        cache = cache.bloom_filter(BloomFilter::expecting(count * (1 + rounds)), all);
     }
     let load = async |ids: Vec<u64>| anyhow::Ok(ids.into_iter().map(|id| (id, id)));
     let cache = cache.batch_loader(load)?;
