@@ -198,6 +198,37 @@ async fn a_key_of_the_old_filter_is_added_to_the_one_that_is_being_built() {
     }
 }
 
+/// As above, but no push ever tells the writer of the scan: Redis cannot push, or the link was lost.
+#[tokio::test]
+async fn a_copy_that_no_push_would_end_spares_no_key_its_script() {
+    for is_tracked in [false, true] {
+        let site = if is_tracked { Site::standalone() } else { Site::untracked() };
+        let Site::Standalone(redis) = &site else { unreachable!() };
+        let (proxy, db, scans) = (Proxy::start(redis.port()), Db::default(), Db::default());
+        let wall = connected(patient(&proxy.url()).outage_ttl(secs(300))).await;
+        let writer = db.with_filter(wall.cache("shop"), tight(), 50, &scans);
+        writer.filter_built().await;
+        if is_tracked {
+            proxy.cut();
+            health_is(&wall, RedisHealth::Down).await;
+        }
+        let peer =
+            async |filter| db.with_filter(site.process().await.cache("shop"), filter, 0, &scans);
+        scans.hold();
+        let _builder = peer(tight().rebuild_every(secs(1))).await;
+        scans.begun(2).await;
+        proxy.heal();
+        recovered(&wall).await;
+
+        writer.invalidate_many(&Vec::from_iter(0..50)).await.unwrap();
+        scans.hold();
+        scans.begun(3).await;
+        let reader = peer(tight().built_elsewhere()).await;
+        assert!(read_many(&reader, 0..50).await.iter().all(Option::is_some), "{is_tracked}");
+        assert!(is_filtered(&reader, 50).await);
+    }
+}
+
 #[tokio::test]
 async fn a_full_or_restarted_redis_hides_no_announced_row() {
     let (redis, db, scans) = (Redis::start(), Db::default(), Db::default());

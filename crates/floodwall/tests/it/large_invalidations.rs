@@ -126,3 +126,29 @@ async fn copies_go_though_redis_has_yet_to_answer_or_the_call_is_cancelled() {
         () = eventually("the copies are gone", async || shops.stats().local_entries == 0) => {}
     }
 }
+
+/// 1. The invalidation begins. 2. A `refresh` begins, and keeps the copy in case Redis fails.
+/// 3. The invalidation is cancelled. 4. Redis fails, and so does the database.
+#[tokio::test]
+#[ignore = "fails: a cancelled `Store::remove` skips its second `revoke_all`"]
+async fn a_failed_refresh_brings_back_no_copy_that_a_cancelled_call_invalidated() {
+    let (redis, db) = (Redis::start(), Db::default());
+    let proxy = Proxy::start(redis.port());
+    let wall = connected(patient(&proxy.url()).outage_ttl(secs(300))).await;
+    let shops = db.behind(wall.cache("shop").stale_if_error(secs(3600)));
+    copy_locally(&shops, 7).await;
+    landed(&shops).await;
+    proxy.blackhole();
+    let ids = Vec::from_iter(0..100);
+    let mut invalidation = Box::pin(shops.invalidate_many(&ids));
+    let mut refresh = Box::pin(shops.refresh(&7));
+    assert!(invalidation.as_mut().now_or_never().is_none());
+    assert!(refresh.as_mut().now_or_never().is_none());
+    drop(invalidation);
+    assert!(wall.stats().undelivered_invalidations >= 100);
+
+    proxy.cut();
+    db.fail(true);
+    assert_eq!(refresh.await.unwrap_err().kind(), ErrorKind::Undelivered);
+    assert_eq!(failure(&shops, 7).await, ErrorKind::Load);
+}
