@@ -165,10 +165,13 @@ impl Validity {
     }
 }
 
+/// A link with no tracking needs a new validity after each heartbeat, so only the newest are kept.
+const UNTRACKED_KEPT: usize = 16;
+
 /// The validities that the copies of one cache share.
 pub(crate) struct Validities {
     none: Arc<Validity>,
-    /// One for each link, for all the copies that have no tag but `clear`.
+    /// One for each link, for all the copies that have no tag but `clear`. The newest comes first.
     common: ArcSwap<Vec<Arc<Validity>>>,
 }
 
@@ -196,12 +199,13 @@ impl Validities {
         if let Some(known) = common.iter().find(|it| it.trust.same(trust) && same_tag(it)) {
             return known.clone();
         }
-        let lasts = |it: &&Arc<Validity>| {
-            same_tag(it) && it.trust.is_tracked() && it.trust.until() != LAPSED
-        };
+        let (new, others) = (new(), common.iter().enumerate());
+        let others = others.filter_map(|(age, it)| {
+            let is_of_use = it.trust.is_tracked() || age < UNTRACKED_KEPT;
+            (same_tag(it) && it.trust.until() != LAPSED && is_of_use).then_some(it)
+        });
         // Of two that are added at once, one may be lost. It is then made again.
-        let new = new();
-        self.common.store(Arc::new(common.iter().filter(lasts).chain([&new]).cloned().collect()));
+        self.common.store(Arc::new([&new].into_iter().chain(others).cloned().collect()));
         new
     }
 }

@@ -164,7 +164,8 @@ impl Claim<'_> {
         lease.keeps_value = false;
         let (bytes, state) = (vec![0; HEADER_LEN], State::Unstorable);
         let entry = Encoded { weight: 0, bytes, state, may_be_stale: false };
-        lease.fill(entry, lease.cache.policy().unstored_times(lease.cache.now()), &0.into()).await;
+        let times = lease.cache.policy().unstored_times(lease.cache.now());
+        lease.fill(entry, times, &0.into()).await;
     }
 
     /// Ends the lease with no result. That of a load that `failed` is left in place, so that the

@@ -91,6 +91,14 @@ pub(crate) struct Store {
     pub stop: CancellationToken,
 }
 
+struct RevokeOnDrop<'a>(&'a TagTable, &'a [Name]);
+
+impl Drop for RevokeOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.revoke_all(self.1);
+    }
+}
+
 impl Store {
     pub fn in_memory(lease: Micros, stop: CancellationToken) -> Self {
         let (clock, coherence) = (Clock::pausable(), Coherence::new(Namespace::in_memory()).into());
@@ -161,19 +169,20 @@ impl Store {
     }
 
     async fn remove(&self, names: &[Name], removal: Removal) -> Result<(), Error> {
-        let drop_copies =
-            || self.coherence.changed(names.iter().map(|name| &name[..]), News::Invalidation);
         let deleted = if removal == Removal::Delete { names } else { &[] };
+        // In this order, a `refresh` that still finds a copy has taken the tags that are revoked.
+        let drop_copies = || {
+            self.coherence.changed(names.iter().map(|name| &name[..]), News::Invalidation);
+            self.undeleted.revoke_all(deleted);
+        };
         let Some(remote) = self.remote.as_ref().filter(|_| !self.stop.is_cancelled()) else {
             drop_copies();
-            self.undeleted.revoke_all(deleted);
             return if self.is_shared() { Err(Error::shut_down()) } else { Ok(()) };
         };
-        self.undeleted.revoke_all(deleted);
+        // Copies go once more when the send ends or is cancelled, since a read may have made another.
+        let _revoked = RevokeOnDrop(&self.undeleted, deleted);
         let message = "Redis did not take the invalidation; it holds in this process and is queued for replay";
         let delivered = invalidate::send(remote, names, removal, drop_copies).await;
-        // A read may have made another copy meanwhile.
-        self.undeleted.revoke_all(deleted);
         delivered.map_err(|_| Error::new(ErrorKind::Undelivered, message))
     }
 

@@ -130,7 +130,6 @@ async fn copies_go_though_redis_has_yet_to_answer_or_the_call_is_cancelled() {
 /// 1. The invalidation begins. 2. A `refresh` begins, and keeps the copy in case Redis fails.
 /// 3. The invalidation is cancelled. 4. Redis fails, and so does the database.
 #[tokio::test]
-#[ignore = "fails: a cancelled `Store::remove` skips its second `revoke_all`"]
 async fn a_failed_refresh_brings_back_no_copy_that_a_cancelled_call_invalidated() {
     let (redis, db) = (Redis::start(), Db::default());
     let proxy = Proxy::start(redis.port());

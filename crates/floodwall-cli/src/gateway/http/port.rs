@@ -294,7 +294,7 @@ async fn converse<R: Routes>(
         let (mut request, mut body) = request.into_parts();
         async move {
             step();
-            // A thread has few quick guards. If waiting requests held them, all its loads would be slow.
+            // A thread has few quick guards. Held by waiting requests, they would slow every `ArcSwap`.
             let terms = terms.load_full();
             let routes = &*terms.routes;
             let place = match is_spare {

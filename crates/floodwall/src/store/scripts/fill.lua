@@ -1,7 +1,7 @@
 -- Stores an entry, if the key still holds the lease. `entry/mod.rs` has the layout.
 -- ARGV: the lease's token, the entry, its lifetime in ms (0 for none).
 local token, entry = ARGV[1], ARGV[2]
--- Redis takes longer to format a Lua number than to run the command, so offsets are text.
+-- Offsets are text, since Redis 7.0 takes longer to format a Lua number than to run the command.
 if redis.pcall('GETRANGE', KEYS[1], '4', '11') ~= token then
   local head = redis.pcall('GETRANGE', KEYS[1], '0', '59')
   if type(head) ~= 'string' or #head < 60 or head:sub(5, 11) ~= token:sub(1, 7) then

@@ -3,7 +3,7 @@
 local MAGIC, HEADER, COUNT_AT, BUILD_AT = 'FB\1', 44, 8, 36
 local NO_BUILD = string.rep('\0', 8)
 
--- Redis would format a number as a float, which takes longer than the command.
+-- Redis 7.0 would format a number as a float, which takes longer than the command.
 local function text(integer)
   return string.format('%d', integer)
 end
