@@ -3,13 +3,8 @@
 local MAGIC, HEADER, COUNT_AT, BUILD_AT = 'FB\1', 44, 8, 36
 local NO_BUILD = string.rep('\0', 8)
 
--- Redis 7.0 would format a number as a float, which takes longer than the command.
-local function text(integer)
-  return string.format('%d', integer)
-end
-
 local function page_at(at)
-  local head = redis.call('GETRANGE', KEYS[1], text(at), text(at + HEADER - 1))
+  local head = redis.call('GETRANGE', KEYS[1], at, at + HEADER - 1)
   assert(#head == HEADER and head:sub(1, 3) == MAGIC)
   local hashes, bits, count = struct.unpack('>BI4I4', head, 4)
   local stop = at + HEADER + bits / 8
@@ -19,7 +14,7 @@ end
 
 local function count(page, keys)
   page.count = page.count + keys
-  redis.call('SETRANGE', KEYS[1], text(page.at + COUNT_AT), struct.pack('>I4', page.count))
+  redis.call('SETRANGE', KEYS[1], page.at + COUNT_AT, struct.pack('>I4', page.count))
 end
 
 -- Each hash is 8 bytes. Writes nothing for a key that is in already, so that no one's copy of the
@@ -27,8 +22,7 @@ end
 local function insert(page, hashes)
   local start, keys, added = page.at + HEADER, math.floor(#hashes / 8), 0
   -- For enough keys, one read of the page costs less than a call for each bit.
-  local is_worth_copying = keys > 1 and page.bits / 8 <= keys * 4096
-  local copy = is_worth_copying and redis.call('GETRANGE', KEYS[1], text(start), text(page.stop - 1))
+  local copy = keys > 1 and page.bits / 8 <= keys * 4096 and redis.call('GETRANGE', KEYS[1], start, page.stop - 1)
   for key = 0, keys - 1 do
     local first, step = struct.unpack('>I4I4', hashes, 8 * key + 1)
     local new = 0
@@ -37,9 +31,9 @@ local function insert(page, hashes)
       if copy then
         was = bit.band(copy:byte((position - position % 8) / 8 + 1), bit.rshift(0x80, position % 8))
       else
-        was = redis.call('GETBIT', KEYS[1], text(start * 8 + position))
+        was = redis.call('GETBIT', KEYS[1], start * 8 + position)
       end
-      if was == 0 and redis.call('SETBIT', KEYS[1], text(start * 8 + position), '1') == 0 then
+      if was == 0 and redis.call('SETBIT', KEYS[1], start * 8 + position, 1) == 0 then
         new = 1
       end
     end
