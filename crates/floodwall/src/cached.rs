@@ -35,9 +35,28 @@ pub struct Meta {
 /// Its own functions are called as `Cached::meta(&shop)`, so that they shadow no method of `V`.
 pub struct Cached<V> {
     holder: Holder<V>,
-    age: Micros,
-    source: Source,
-    stale: bool,
+    meta: PackedMeta,
+}
+
+/// One word. A hit is moved several times on its way to the caller, and the processor stalls each
+/// time that it copies as one piece what was written as several.
+#[derive(Clone, Copy)]
+struct PackedMeta(i64);
+
+impl PackedMeta {
+    #[inline]
+    fn new(source: Source, stale: bool, age: Micros) -> Self {
+        Self(age << 3 | (source as i64) << 1 | i64::from(stale))
+    }
+
+    fn unpack(self) -> Meta {
+        let source = match self.0 >> 1 & 3 {
+            0 => Source::Local,
+            1 => Source::Redis,
+            _ => Source::Loader,
+        };
+        Meta { source, age: duration(self.0 >> 3), stale: self.0 & 1 == 1 }
+    }
 }
 
 enum Holder<V> {
@@ -51,12 +70,12 @@ impl<V> Cached<V> {
     #[inline]
     pub(crate) fn lent(copy: Lent<V>, now: Micros) -> Option<Self> {
         copy.value.as_ref()?;
-        let age = now - copy.loaded_at;
-        Some(Self { holder: Holder::Lent(copy), age, source: Source::Local, stale: false })
+        let meta = PackedMeta::new(Source::Local, false, now - copy.loaded_at);
+        Some(Self { holder: Holder::Lent(copy), meta })
     }
 
     pub(crate) fn shared(value: Arc<V>, source: Source, stale: bool, age: Micros) -> Self {
-        Self { holder: Holder::Shared(value), age, source, stale }
+        Self { holder: Holder::Shared(value), meta: PackedMeta::new(source, stale, age) }
     }
 
     #[inline]
@@ -69,7 +88,7 @@ impl<V> Cached<V> {
 
     /// The value's source, age and staleness.
     pub fn meta(this: &Self) -> Meta {
-        Meta { source: this.source, age: duration(this.age), stale: this.stale }
+        this.meta.unpack()
     }
 
     /// The value, shared with the cache.
