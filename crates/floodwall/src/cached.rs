@@ -149,3 +149,19 @@ impl<V: serde::Serialize> serde::Serialize for Cached<V> {
         V::serialize(self, serializer)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::ENDLESS;
+
+    #[test]
+    fn a_packed_meta_comes_back_whole() {
+        for source in [Source::Local, Source::Redis, Source::Loader] {
+            for (stale, age) in [(false, -2 * ENDLESS), (true, -1), (false, 1), (true, ENDLESS)] {
+                let meta = PackedMeta::new(source, stale, age).unpack();
+                assert_eq!(meta, Meta { source, stale, age: duration(age) });
+            }
+        }
+    }
+}
