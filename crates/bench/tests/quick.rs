@@ -41,7 +41,7 @@ fn a_quick_run_prints_every_row_and_a_stampede_loads_once() {
         ("redis-hit/tier-off/", "GET + JSON", 3),
         ("cold-keys/", "moka + recipe", 2),
         ("get-many/", "MGET + MessagePack", 1),
-        ("invalidate-many/", "pipeline of DELs", 3),
+        ("invalidate-many/", "pipeline of DELs", 4),
         ("memory/warm-up", "a tenth of the keys", 1),
         ("memory/small-entry", "moka", 1),
         ("stampede", "recipe", 3),
