@@ -145,7 +145,7 @@ async fn run_trial(
     let revision = shops.revise()?;
     let schedule = Schedule {
         start: SystemTime::now() + scenario.head_start + START_NOTICE,
-        expiry: cached_at + scenario.conditions.ttl,
+        expiry: store::gone_by(cached_at, scenario.conditions.ttl),
         revision,
     };
     Ok(fleet.order::<Samples>(|_| Order::Attack(schedule)).await?.into_iter().sum())

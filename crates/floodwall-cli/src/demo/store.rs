@@ -3,13 +3,21 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, PoisonError},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::Result;
 use redis::{AsyncCommands, aio::MultiplexedConnection};
 
 use super::{database::Shop, keyspace::Keyspace};
+
+/// Redis counts in whole milliseconds, and serves a key to the end of its last one.
+const REDIS_TICK: Duration = Duration::from_millis(1);
+
+/// When the copies that were stored by `stored_by` are all gone.
+pub fn gone_by(stored_by: SystemTime, ttl: Duration) -> SystemTime {
+    stored_by + ttl + REDIS_TICK
+}
 
 pub enum Store {
     Memory(Mutex<HashMap<String, (Instant, Arc<Shop>)>>),
@@ -57,4 +65,28 @@ impl Store {
 
 fn failed(error: redis::RedisError) -> anyhow::Error {
     anyhow::anyhow!("Redis failed ({error}); the demo needs a standalone server that takes writes")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn no_copy_is_served_once_it_counts_as_gone() {
+        let redis = testbed::Redis::start();
+        let shop = Arc::new(Shop { id: "7".into(), name: "Shop 7".into(), revision: 0 });
+        let ttl = Duration::from_millis(2);
+        for keyspace in [None, Some(&Keyspace::unique(redis.url()))] {
+            let store = Store::open(keyspace, "shops").await.unwrap();
+            for _ in 0..50 {
+                store.set(&shop, ttl).await.unwrap();
+                let gone = gone_by(SystemTime::now(), ttl);
+                // A timer would wake a millisecond late, after the moment that is in question.
+                while SystemTime::now() <= gone {
+                    std::hint::spin_loop();
+                }
+                assert!(store.get("7").await.unwrap().is_none());
+            }
+        }
+    }
 }
