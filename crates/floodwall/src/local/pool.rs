@@ -42,10 +42,8 @@ type Tenancy = (Arc<Share>, Weak<dyn Tenant>);
 
 #[derive(Default)]
 pub(crate) struct Pool {
-    /// `None` if the user set none.
-    limit: Mutex<Option<usize>>,
-    /// That or its default, for each store to read without a lock.
-    max_bytes: AtomicUsize,
+    /// Zero if the user set no limit. Each store reads it, so it has no lock.
+    limit_plus_one: AtomicUsize,
     /// Held by tiers, or reserved for a copy on its way in.
     used: AtomicUsize,
     shed_until_cooling: AtomicUsize,
@@ -61,13 +59,15 @@ impl Pool {
 
     /// What is over a lower limit goes with the next store.
     pub fn set_limit(&self, limit: Option<usize>) {
-        let mut own = self.limit.lock();
-        *own = limit;
-        self.max_bytes.store(limit.unwrap_or(DEFAULT_BYTES), Relaxed);
+        self.limit_plus_one.store(limit.map_or(0, |limit| limit.saturating_add(1)), Relaxed);
+    }
+
+    fn limit(&self) -> Option<usize> {
+        self.limit_plus_one.load(Relaxed).checked_sub(1)
     }
 
     pub fn max_bytes(&self) -> usize {
-        self.max_bytes.load(Relaxed)
+        self.limit().unwrap_or(DEFAULT_BYTES)
     }
 
     pub fn bytes(&self) -> usize {
@@ -76,12 +76,12 @@ impl Pool {
 
     /// The cap of a cache that sets none.
     pub fn default_tier_bytes(&self) -> usize {
-        self.limit.lock().unwrap_or(DEFAULT_TIER_BYTES)
+        self.limit().unwrap_or(DEFAULT_TIER_BYTES)
     }
 
     /// The pool for a cache with this cap. A default does not overrule a user who asked for more.
     pub fn for_tier(self: &Arc<Self>, max_bytes: usize) -> Arc<Self> {
-        let asked_for_more = self.limit.lock().is_none() && max_bytes > DEFAULT_TIER_BYTES;
+        let asked_for_more = self.limit().is_none() && max_bytes > DEFAULT_TIER_BYTES;
         if asked_for_more { Self::new(Some(usize::MAX)) } else { self.clone() }
     }
 
