@@ -27,13 +27,14 @@ local function insert(page, hashes)
     local first, step = struct.unpack('>I4I4', hashes, 8 * key + 1)
     local new = 0
     for i = 0, page.hashes - 1 do
-      local position, was = (first + i * step + i * i * i) % page.bits, nil
+      local position, was = (first + i * step + i * i * i) % page.bits, 0
       if copy then
         was = bit.band(copy:byte((position - position % 8) / 8 + 1), bit.rshift(0x80, position % 8))
-      else
+      elseif new == 0 then -- The other bits of a new key are set unread.
         was = redis.call('GETBIT', KEYS[1], start * 8 + position)
       end
-      if was == 0 and redis.call('SETBIT', KEYS[1], start * 8 + position, 1) == 0 then
+      -- The 1 is text, since Redis 7.0 is slow to format a number.
+      if was == 0 and redis.call('SETBIT', KEYS[1], start * 8 + position, '1') == 0 then
         new = 1
       end
     end
