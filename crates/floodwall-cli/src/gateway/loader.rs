@@ -42,6 +42,7 @@ impl Loader {
         self.logged(&subject, pin!(self.source.load_many(&keys))).await
     }
 
+    /// Borrows `load`, since its own future would otherwise hold room for two of them.
     async fn logged<T>(
         &self,
         key: Subject<'_>,
